@@ -1,0 +1,122 @@
+"""The docstring contract: what the documentation of a public name must have."""
+
+import doctest
+import enum
+import inspect
+import random
+import re
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from torchrl_modules_ref import _examples
+
+API_PAGES = Path(__file__).parents[2] / "docs" / "api"
+
+
+def public_names():
+    """Maps each public name to its object and the modules that export it."""
+    names = {}
+    for module in _examples.modules():
+        for name in getattr(module, "__all__", ()):
+            obj, paths = names.setdefault(name, (getattr(module, name), []))
+            assert obj is getattr(module, name), f"{name} means two things"
+            paths.append(module.__name__)
+    return names
+
+
+def public_subclasses(base):
+    objects = [obj for obj, _ in public_names().values()]
+    return [
+        obj for obj in objects if inspect.isclass(obj) and issubclass(obj, base) and obj is not base
+    ]
+
+
+def docstring_of(name, obj):
+    """Returns the object's own docstring, or ours for a name borrowed from another package."""
+    for module in _examples.modules():
+        if name in getattr(module, "__test__", {}):
+            return inspect.cleandoc(module.__test__[name])
+    return inspect.cleandoc(obj.__doc__ or "")
+
+
+def documented_in_api_pages(pages=API_PAGES):
+    """Returns the full names in the autosummary lists."""
+    found = set()
+    for page in pages.glob("*.rst"):
+        module, in_list = None, False
+        for line in page.read_text().splitlines():
+            if line.startswith(".. currentmodule::"):
+                module = line.split()[-1]
+            if line and not line.startswith(" "):
+                in_list = line.startswith(".. autosummary::")
+            elif in_list and line.strip().isidentifier():
+                found.add(f"{module}.{line.strip()}")
+    return found
+
+
+def documented_arguments(docstring):
+    section = re.search(r"^Args:\n((?:(?: .*)?\n?)*)", docstring, re.MULTILINE)
+    return re.findall(r"^    (\*{0,2}\w+):", section[1], re.MULTILINE) if section else []
+
+
+def actual_arguments(obj):
+    if inspect.isclass(obj) and issubclass(obj, enum.Enum):
+        return []
+    stars = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
+    parameters = inspect.signature(
+        obj.__init__ if inspect.isclass(obj) else obj
+    ).parameters.values()
+    return [stars.get(p.kind, "") + p.name for p in parameters if p.name not in ("self", "cls")]
+
+
+def breaches(name, obj, paths, api_pages):
+    """Lists the ways in which a public name breaks the contract."""
+    docstring = docstring_of(name, obj)
+    found = [*_of_text(docstring, obj), *_of_example(name, docstring)]
+    if not any(f"{path}.{name}" in api_pages for path in paths):
+        found.append("missing from the API pages")
+    return found
+
+
+def _of_text(docstring, obj):
+    summary, *rest = docstring.splitlines() or [""]
+    if not summary.endswith(".") or (rest and rest[0]):
+        yield "no one-line summary"
+    if documented_arguments(docstring) != actual_arguments(obj):
+        yield f"arguments differ: {documented_arguments(docstring)} and {actual_arguments(obj)}"
+    ours = inspect.isclass(obj) and obj.__module__.startswith(("torchrl_modules_ref", "tests"))
+    for name, method in vars(obj).items() if ours else ():
+        if inspect.isfunction(method) and not name.startswith("_"):
+            text = inspect.getdoc(getattr(obj, name)) or ""
+            if not text:
+                yield f"{name}() has no docstring"
+            elif method.__doc__ and documented_arguments(text) not in (
+                [],
+                actual_arguments(method),
+            ):
+                yield f"arguments differ in {name}()"
+
+
+def _of_example(name, docstring):
+    parser = doctest.DocTestParser()
+    examples = parser.get_examples(docstring)
+    if not examples:
+        yield "no example"
+        return
+    if re.search(r"\+\s*(SKIP|IGNORE_OUTPUT|REMOTE_DATA)", docstring):
+        yield "skipped example"
+        return
+    if not any(re.search(r"\w", example.want) for example in examples):
+        yield "checks no output"
+    if any("TensorDict(" in example.want for example in examples):
+        yield "prints a TensorDict"
+    if not any(name.removeprefix("vec_") in example.source for example in examples):
+        yield "example does not use the name"
+    for seed in (1, 2):  # so that an output cannot depend on the random stream
+        torch.manual_seed(seed), np.random.seed(seed), random.seed(seed)
+        failure = _examples.failure_of(parser.get_doctest(docstring, {}, name, None, 0))
+        if failure:
+            yield f"example fails: {failure}"
+            return

@@ -1,0 +1,36 @@
+import pytest
+import torch
+from torch import nn
+
+from torchrl_modules_ref.modules import MLP
+
+
+def test_lazy_input_and_shaped_output():
+    mlp = MLP(out_features=(2, 3), depth=2)
+    assert mlp(torch.ones(5, 7)).shape == (5, 2, 3)
+    assert mlp[:2](torch.ones(7)).shape == (32,)
+
+
+def test_every_layer_is_made_on_the_device():
+    norm = {"norm_class": nn.LayerNorm, "norm_kwargs": {"normalized_shape": 32}}
+    mlp = MLP(
+        3, 2, 1, activation_class=nn.PReLU, single_bias_last_layer=True, device="meta", **norm
+    )
+    assert [p.is_meta for p in mlp.parameters()] == [True] * 7
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: MLP(3), "needs out_features"),
+        (lambda: MLP(3, 2, num_cells=8), "needs a depth"),
+        (lambda: MLP(3, 2, depth=2, num_cells=[8]), "depth=2, but num_cells has 1"),
+        (lambda: MLP(3, 2, num_cells=[0]), "positive integer"),
+        (lambda: MLP(3, 2, depth=2, activation_kwargs=[{}]), "activation_kwargs has 1"),
+        (lambda: MLP(None, 2, layer_class=nn.Bilinear), "needs in_features"),
+        (lambda: MLP(3, 2)(torch.ones(5, 4)), r"in_features=3.*\[5, 4\]"),
+    ],
+)
+def test_bad_input(make, message):
+    with pytest.raises(ValueError, match=message):
+        make()

@@ -1,0 +1,59 @@
+"""Holds the table of left-out arguments, which the docs show, against both packages."""
+
+import enum
+import importlib
+import inspect
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from tests.contract.rules import public_names
+
+TABLE = tomllib.loads((Path(__file__).parents[2] / "docs" / "differences.toml").read_text())
+PUBLIC = {
+    name: (obj, paths)
+    for name, (obj, paths) in public_names().items()
+    if not paths[0].startswith("torchrl_modules_ref.bench") and name not in TABLE["own"]
+}
+
+
+def arguments(obj):
+    """Returns the named parameters, with those that ``**options`` passes to the base class."""
+    found = inspect.signature(obj.__init__ if inspect.isclass(obj) else obj).parameters
+    named = {k: p for k, p in found.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+    named.pop("self", None)
+    return arguments(obj.__mro__[1]) | named if "options" in found else named
+
+
+def default(parameter):
+    value = parameter.default
+    return value.__name__ if inspect.isclass(value) else value
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_same_paths_arguments_order_and_defaults(name):
+    obj, paths = PUBLIC[name]
+    for path in paths:
+        peer = getattr(
+            importlib.import_module(path.replace("torchrl_modules_ref", "torchrl")), name
+        )
+    left_out = {
+        key for row in TABLE["left_out"] if name in row["names"] for key in row["arguments"]
+    }
+    if inspect.isclass(obj) and issubclass(obj, enum.Enum):
+        assert set(peer.__members__) - set(obj.__members__) == left_out
+        return
+    ours, theirs = arguments(obj), arguments(peer)
+    assert set(theirs) - set(ours) == left_out
+    if name in TABLE["reordered"]:
+        return
+    shared = [key for key in theirs if key in ours]
+    assert [default(ours[key]) for key in shared] == [default(theirs[key]) for key in shared]
+    # A positional call means the same here, as far as the first argument that is left out.
+    positional = [
+        [k for k, p in side.items() if p.kind != p.KEYWORD_ONLY] for side in (ours, theirs)
+    ]
+    cut = next((i for i, key in enumerate(positional[1]) if key in left_out), len(positional[1]))
+    assert positional[0][:cut] == positional[1][:cut]
+    assert cut == len(positional[1]) or len(positional[0]) == cut

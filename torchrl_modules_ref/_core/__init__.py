@@ -1,0 +1,1 @@
+"""Private helpers that every sub-package may use."""

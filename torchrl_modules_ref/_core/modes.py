@@ -1,0 +1,77 @@
+"""The ambient modes that change what a module does: exploration, recurrence, being in a loss."""
+
+import threading
+
+from tensordict.nn import InteractionType, interaction_type, set_interaction_type
+
+# The very same enum, because tensordict's probabilistic modules compare its members by identity.
+ExplorationType = InteractionType
+
+# A borrowed name cannot carry our docstring. doctest and the API pages both find it here.
+__test__ = {
+    "ExplorationType": """How a policy turns what it knows into an action.
+
+    ``RANDOM`` explores. ``DETERMINISTIC``, ``MODE``, ``MEAN`` and ``MEDIAN`` do not. This is
+    tensordict's ``InteractionType`` under TorchRL's name.
+
+    Examples:
+        >>> from torchrl_modules_ref.envs import ExplorationType
+        >>> ExplorationType("random") is ExplorationType.RANDOM
+        True
+    """
+}
+
+
+class set_exploration_type(set_interaction_type):
+    """Sets the exploration type inside a ``with`` block or a decorated function.
+
+    Args:
+        type: An :class:`ExplorationType` or its name. ``None`` lets each module use its default.
+        thread_local: Whether to confine the setting to the calling thread.
+
+    Examples:
+        >>> from torchrl_modules_ref.envs import exploration_type, set_exploration_type
+        >>> with set_exploration_type("random"):
+        ...     with set_exploration_type("mean"):
+        ...         print(exploration_type())
+        ...     print(exploration_type())
+        mean
+        random
+    """
+
+
+def exploration_type() -> InteractionType | None:
+    """Returns the exploration type in force, or ``None`` if none has been set.
+
+    Examples:
+        >>> from torchrl_modules_ref.envs import exploration_type, set_exploration_type
+        >>> print(exploration_type())
+        None
+        >>> with set_exploration_type():
+        ...     print(exploration_type())
+        deterministic
+    """
+    return interaction_type()
+
+
+class _ThreadModes(threading.local):
+    def __init__(self) -> None:
+        # Whether recurrent modules read their last batch dimension as time. None: their default.
+        self.recurrent: bool | None = None
+        # A loss feeds networks padding and terminal states, and must not wait for the device,
+        # so modules skip their checks of tensor values while this is set.
+        self.in_loss = False
+
+
+thread_modes = _ThreadModes()
+
+
+class replaying:
+    """A block in which networks go over stored data: whole sequences, no checks of values."""
+
+    def __enter__(self) -> None:
+        self.previous = thread_modes.recurrent, thread_modes.in_loss
+        thread_modes.recurrent = thread_modes.in_loss = True
+
+    def __exit__(self, *exception: object) -> None:
+        thread_modes.recurrent, thread_modes.in_loss = self.previous

@@ -1,0 +1,23 @@
+"""Tells plain eager execution from compilation, tracing and function transforms."""
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+
+def is_traced() -> bool:
+    """Whether something records torch's operations, and so would miss work done outside torch."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._get_tracing_state() is not None
+        or forward_ad._current_level >= 0
+    )
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether Python may branch on this tensor's values here."""
+    if is_traced() or tensor.is_meta or type(tensor) not in (Tensor, torch.nn.Parameter):
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())

@@ -1,0 +1,141 @@
+"""Runs a family of workloads."""
+
+import importlib.util
+import platform
+import statistics
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from torchrl_modules_ref._core.checks import check_choice, check_positive_int
+from torchrl_modules_ref.bench import values
+from torchrl_modules_ref.bench.timing import interleaved, thread_count
+from torchrl_modules_ref.bench.workload import Side, Workload
+
+FAMILIES = {"values": values.workloads}
+
+
+@dataclass(frozen=True)
+class Row:
+    """The timings of one workload.
+
+    Args:
+        name: The workload's name.
+        ours: Our seconds per call, in each round.
+        peer: The same for each of TorchRL's variants. Empty if TorchRL was not timed.
+        first_call: The seconds that our first call took, with any compilation.
+
+    Examples:
+        The speed-up is over the peer's faster variant: the median of 8, 10 and 6.
+
+        >>> from torchrl_modules_ref.bench import Row
+        >>> peer = {"plain": [50.0, 50.0, 50.0], "vec": [8.0, 10.0, 12.0]}
+        >>> row = Row("GAE", ours=[1.0, 1.0, 2.0], peer=peer, first_call=3.0)
+        >>> row.ratios, row.speedup
+        ([8.0, 10.0, 6.0], 8.0)
+    """
+
+    name: str
+    ours: list[float]
+    peer: dict[str, list[float]]
+    first_call: float
+
+    @property
+    def ratios(self) -> list[float]:
+        """For each round, the time of the peer's faster variant over ours."""
+        if not self.peer:
+            raise ValueError(f"TorchRL was not timed on {self.name!r}, so there is no ratio.")
+        fastest = min(self.peer.values(), key=statistics.median)
+        return [theirs / ours for theirs, ours in zip(fastest, self.ours, strict=True)]
+
+    @property
+    def speedup(self) -> float:
+        """The median of :attr:`ratios`."""
+        return statistics.median(self.ratios)
+
+
+def run_family(
+    family: str,
+    *,
+    device: torch.device | str = "cpu",
+    peer: bool | None = None,
+    only: str = "",
+    rounds: int = 9,
+    seconds: float = 0.05,
+) -> list[Row]:
+    """Times a family of workloads on one thread, after checking that all sides agree.
+
+    Args:
+        family: The family's name. :doc:`/performance` lists them.
+        device: Where to run.
+        peer: Whether to time TorchRL too. Defaults to whether it is installed.
+        only: Runs only the workloads whose names contain this text.
+        rounds: How many turns each side gets.
+        seconds: Roughly how long a turn lasts.
+
+    Examples:
+        >>> from torchrl_modules_ref.bench import run_family
+        >>> rows = run_family("values", peer=False, only="TD(λ)", rounds=3, seconds=0.001)
+        >>> [(row.name, len(row.ours)) for row in rows]
+        [('TD(λ) 300×500', 3)]
+    """
+    check_choice("family", family, FAMILIES)
+    rounds = check_positive_int("rounds", rounds)
+    installed = importlib.util.find_spec("torchrl") is not None
+    if peer and not installed:
+        raise ModuleNotFoundError("peer=True needs TorchRL: pip install torchrl==0.15.0")
+    packages = ["torchrl_modules_ref"] + ["torchrl"] * (installed if peer is None else peer)
+    workloads = list(FAMILIES[family]())
+    if not (chosen := [workload for workload in workloads if only in workload.name]):
+        raise ValueError(f"only={only!r} matches none of {[w.name for w in workloads]}.")
+    with thread_count(1), torch.random.fork_rng(devices=[]):
+        return [_run(w, packages, torch.device(device), rounds, seconds) for w in chosen]
+
+
+def _run(
+    workload: Workload, packages: list[str], device: torch.device, rounds: int, seconds: float
+) -> Row:
+    with ExitStack() as cleanup:
+        calls: dict[str, Callable[[], object]] = {}
+        for package in packages:
+            torch.default_generator.manual_seed(0)
+            variants = workload.prepare(Side(package, device, cleanup))
+            calls |= variants if package == "torchrl" else {"ours": variants["plain"]}
+        start = time.perf_counter()
+        expected = workload.answer(calls["ours"]())
+        first_call = time.perf_counter() - start
+        for name in calls.keys() - {"ours"}:
+            answer = workload.answer(calls[name]())
+            note = f"{workload.name}: TorchRL's {name} variant and ours give different answers."
+            torch.testing.assert_close(answer, expected, rtol=1e-4, atol=1e-4, msg=note)
+        samples = interleaved(calls, device, rounds, seconds)
+    return Row(workload.name, samples.pop("ours"), samples, first_call)
+
+
+def describe_machine(device: torch.device | str = "cpu") -> str:
+    """Names the hardware and the versions that a timing belongs to.
+
+    Args:
+        device: The device that was timed.
+
+    Examples:
+        >>> import torch
+        >>> from torchrl_modules_ref.bench import describe_machine
+        >>> f"torch {torch.__version__}" in describe_machine()
+        True
+    """
+    hardware = platform.processor() or platform.machine()
+    if torch.device(device).type == "cuda":
+        hardware = torch.cuda.get_device_name(device)
+    elif (cpuinfo := Path("/proc/cpuinfo")).exists():
+        names = (line for line in cpuinfo.read_text().splitlines() if line.startswith("model name"))
+        hardware = next(names, f":{hardware}").partition(":")[2].strip()
+    parts = [hardware, f"Python {platform.python_version()}", f"torch {torch.__version__}"]
+    if importlib.util.find_spec("torchrl") is not None:
+        parts.append(f"TorchRL {version('torchrl')}")
+    return ", ".join(parts)

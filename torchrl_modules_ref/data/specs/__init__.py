@@ -1,0 +1,1 @@
+"""Specs: the shape, dtype, device and allowed values of tensors and tensordicts."""

@@ -1,0 +1,130 @@
+"""ε-greedy exploration."""
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from tensordict.utils import expand_as_right
+from torch import Tensor
+
+from torchrl_modules_ref._core.checks import check_positive_int, check_unit_interval, require
+from torchrl_modules_ref._core.coefficients import ModuleWithCoefficients
+from torchrl_modules_ref._core.keys import as_key, as_keys, key_path
+from torchrl_modules_ref._core.modes import ExplorationType, exploration_type
+from torchrl_modules_ref.data import Composite, TensorSpec
+from torchrl_modules_ref.data.specs.discrete import ChoiceSpec
+from torchrl_modules_ref.modules.policies.action_spaces import action_spec_of
+
+
+class EGreedyModule(ModuleWithCoefficients):
+    r"""Replaces each action by a random one with probability ε.
+
+    After :math:`t` frames of :meth:`step`, out of :math:`T` for the annealing:
+
+    .. math::
+
+        \varepsilon = \varepsilon_\text{init}
+            - (\varepsilon_\text{init} - \varepsilon_\text{end}) \min(t / T, 1)
+
+    It acts when the exploration type is ``RANDOM`` or not set. Each element of the tensordict that
+    holds the action draws for itself, and so does each agent of a group.
+
+    Args:
+        spec: The action's spec, or a composite that holds it.
+        eps_init: ε at the start.
+        eps_end: ε at the end of the annealing.
+        annealing_num_steps: The number of frames over which ε falls.
+        action_key: The key of the action.
+        action_mask_key: The key of a mask that is true for the allowed actions.
+        device: Where to keep ε.
+
+    Keys:
+        Reads and writes ``"action"``, ``[*batch, *spec.shape]``. Reads the mask, ``[*batch, n]``.
+
+    Examples:
+        At ε = 1 every action is replaced, here by the only legal one.
+
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> from torchrl_modules_ref.data import Categorical
+        >>> from torchrl_modules_ref.modules import EGreedyModule
+        >>> explore = EGreedyModule(Categorical(3), 1.0, 0.5, 100, action_mask_key="legal")
+        >>> data = TensorDict(action=torch.tensor(0), legal=torch.tensor([False, False, True]))
+        >>> explore(data)["action"]
+        tensor(2)
+        >>> explore.step(50)
+        >>> float(explore.eps)
+        0.75
+    """
+
+    eps: Tensor
+    eps_init: Tensor
+    eps_end: Tensor
+
+    def __init__(
+        self,
+        spec: TensorSpec,
+        eps_init: float = 1.0,
+        eps_end: float = 0.1,
+        annealing_num_steps: int = 1000,
+        *,
+        action_key: NestedKey = "action",
+        action_mask_key: NestedKey | None = None,
+        device: torch.device | str | None = None,
+    ) -> None:
+        super().__init__()
+        check_unit_interval("eps_init", eps_init)
+        check_unit_interval("eps_end", eps_end)
+        if eps_end > eps_init:
+            raise ValueError(f"ε can only fall, but eps_init={eps_init} and eps_end={eps_end}.")
+        self.annealing_num_steps = check_positive_int("annealing_num_steps", annealing_num_steps)
+        self.action_key = as_key(action_key, "action_key")
+        self.action_mask_key = action_mask_key and as_key(action_mask_key, "action_mask_key")
+        self.in_keys = [self.action_key, *as_keys(self.action_mask_key)]
+        self.out_keys = [self.action_key]
+        action_spec = action_spec_of(spec, self.action_key)
+        if action_spec is None:
+            raise ValueError("EGreedyModule needs the action's spec, to draw random actions from.")
+        if action_mask_key is not None and not isinstance(action_spec, ChoiceSpec):
+            raise TypeError(f"action_mask_key needs a discrete spec, got {action_spec}.")
+        self._action_spec = action_spec
+        for name, value in (("eps_init", eps_init), ("eps_end", eps_end), ("eps", eps_init)):
+            self._register_coefficient(name, value, device)
+
+    @property
+    def spec(self) -> Composite:
+        """The spec of the output."""
+        return Composite({self.action_key: self._action_spec})
+
+    def step(self, frames: int = 1) -> None:
+        """Lowers ε by as much as it falls in ``frames`` frames."""
+        if frames < 0:
+            raise ValueError(f"frames must be 0 or more, got {frames}.")
+        fall = (self.eps_init - self.eps_end) * (frames / self.annealing_num_steps)
+        self.eps.copy_(torch.maximum(self.eps - fall, self.eps_end))
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Replaces some of the actions, if exploration is on."""
+        if exploration_type() not in (None, ExplorationType.RANDOM):
+            return tensordict
+        action = require(
+            tensordict, self.action_key, self, "Put the policy first, or set action_key."
+        )
+        group = key_path(self.action_key)[:-1]
+        batch = (tensordict.get(group) if group else tensordict).shape
+        explore = torch.rand(batch, device=action.device) < self.eps
+        random = self._random_like(action, tensordict)
+        action = torch.where(expand_as_right(explore, action), random, action)
+        return tensordict.set(self.action_key, action)
+
+    def _random_like(self, action: Tensor, tensordict: TensorDictBase) -> Tensor:
+        spec = self._action_spec
+        if self.action_mask_key is not None and isinstance(spec, ChoiceSpec):
+            mask = require(tensordict, self.action_mask_key, self, "Check action_mask_key.")
+            random = spec._rand_masked(mask)
+        else:
+            random = spec.rand(action.shape[: max(action.ndim - spec.ndim, 0)])
+        if action.shape not in (random.shape, (*random.shape, 1)):
+            raise ValueError(
+                f"{self.action_key!r} has shape {list(action.shape)}, but random actions from "
+                f"{spec} have shape {list(random.shape)}. Is the encoding the policy's?"
+            )
+        return random.to(action).view(action.shape)

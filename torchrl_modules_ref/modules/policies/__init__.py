@@ -1,0 +1,1 @@
+"""Policies and critics: tensordicts in, tensordicts out."""

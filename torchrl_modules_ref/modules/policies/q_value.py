@@ -1,0 +1,249 @@
+"""Policies that take the action with the greatest Q-value."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictSequential, dispatch
+from torch import Tensor
+
+from torchrl_modules_ref._core.checks import check_choice, check_same_shape, require
+from torchrl_modules_ref._core.keys import as_key, as_keys
+from torchrl_modules_ref._core.modes import thread_modes
+from torchrl_modules_ref._core.tracing import is_readable
+from torchrl_modules_ref.data import Composite, TensorSpec
+from torchrl_modules_ref.data.specs.discrete import one_hot
+from torchrl_modules_ref.modules.policies.action_spaces import action_space_of, action_spec_of
+
+
+class QValueModule(TensorDictModuleBase):
+    r"""Picks the action with the greatest value. Of equal values it picks the first.
+
+    .. math:: a = \operatorname*{arg\,max}_{a' \text{ allowed}} Q(s, a')
+
+    Args:
+        action_space: ``"categorical"``, ``"one_hot"`` or ``"mult_one_hot"``. Defaults to the
+            encoding of ``spec``.
+        action_value_key: The key of the Q-values. Defaults to ``"action_value"``.
+        action_mask_key: The key of a mask that is true for the allowed actions.
+        out_keys: The keys of the action, the Q-values and the chosen value, in that order.
+        var_nums: For ``"mult_one_hot"``, the number of choices in each group. The chosen value is
+            the sum over the groups. Defaults to the spec's.
+        spec: The action's spec, or a composite that holds it.
+        safe: Whether to keep to the actions that the spec's own mask allows.
+        strict_shape: What to do when the action's shape is not the spec's: ``True`` raises,
+            ``"auto"`` reshapes, and ``False`` lets it be.
+
+    Keys:
+        Reads ``"action_value"`` and the mask, both ``[*batch, n]``. Writes ``"action"``
+        (``[*batch]``, or ``[*batch, n]`` if one-hot), ``"chosen_action_value"`` (``[*batch, 1]``),
+        and ``"action_value"`` with each masked value at the dtype's minimum.
+
+    Examples:
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> from torchrl_modules_ref.modules import QValueModule
+        >>> data = TensorDict(action_value=torch.tensor([1.0, 3.0, 2.0]))
+        >>> QValueModule("one_hot")(data)["action"]
+        tensor([0, 1, 0])
+        >>> data["legal"] = torch.tensor([True, False, True])
+        >>> data = QValueModule("categorical", action_mask_key="legal")(data)
+        >>> data["action"], data["chosen_action_value"]
+        (tensor(2), tensor([2.]))
+    """
+
+    def __init__(
+        self,
+        action_space: str | None = None,
+        action_value_key: NestedKey | None = None,
+        action_mask_key: NestedKey | None = None,
+        out_keys: Sequence[NestedKey] | None = None,
+        var_nums: Sequence[int] | None = None,
+        spec: TensorSpec | None = None,
+        safe: bool = False,
+        strict_shape: bool | str = True,
+    ) -> None:
+        super().__init__()
+        check_choice("strict_shape", strict_shape, (True, False, "auto"))
+        self.action_value_key = as_key(action_value_key or "action_value", "action_value_key")
+        self.action_mask_key = action_mask_key and as_key(action_mask_key, "action_mask_key")
+        self.in_keys = [self.action_value_key, *as_keys(self.action_mask_key)]
+        keys = as_keys(out_keys or ["action", self.action_value_key, "chosen_action_value"])
+        if len(keys) != 3 or keys[1] != self.action_value_key:
+            raise ValueError(
+                f"out_keys must be [action, {self.action_value_key!r}, chosen value], got {keys}."
+            )
+        self.out_keys = keys
+        self._action_spec = action_spec_of(spec, keys[0])
+        if safe and self._action_spec is None:
+            raise ValueError("safe=True needs a spec to keep the actions in.")
+        self.action_space = action_space_of(action_space, self._action_spec)
+        self.var_nums = getattr(self._action_spec, "nvec", None) if var_nums is None else var_nums
+        if (self.var_nums is None) == (self.action_space == "mult_one_hot"):
+            raise ValueError("var_nums is needed for action_space='mult_one_hot', and only there.")
+        self.safe, self.strict_shape = safe, strict_shape
+
+    @property
+    def spec(self) -> Composite:
+        """The specs of the outputs."""
+        return Composite(
+            dict.fromkeys(self.out_keys_source) | {self._action_key: self._action_spec}
+        )
+
+    @property
+    def _action_key(self) -> NestedKey:
+        return self.out_keys_source[0]
+
+    @dispatch(auto_batch_size=False)
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Writes the greedy action and its value."""
+        action_key, values_key, chosen_key = self.out_keys_source
+        values = require(tensordict, values_key, self, "Set action_value_key to the network's key.")
+        spec: Any = self._action_spec
+        width = spec.n if spec is not None else sum(self.var_nums or values.shape[-1:])
+        if values.shape[-1:] != (width,):
+            raise ValueError(
+                f"{values_key!r} has shape {list(values.shape)}, but there are {width} actions. "
+                "The network needs one output for each."
+            )
+        mask = self._mask(tensordict, values)
+        if mask is not None:
+            values = torch.where(mask, values, torch.finfo(values.dtype).min)
+        if self.var_nums is None:
+            action, chosen = self._greedy(values, mask)
+        else:
+            sizes = list(self.var_nums)
+            masks = [None] * len(sizes) if mask is None else mask.split(sizes, -1)
+            picks = [
+                self._greedy(*pair) for pair in zip(values.split(sizes, -1), masks, strict=True)
+            ]
+            action = torch.cat([action for action, _ in picks], -1)
+            chosen = torch.stack([chosen for _, chosen in picks]).sum(0)
+        tensordict.set(action_key, self._shaped(action, tensordict.ndim))
+        if mask is not None:
+            tensordict.set(values_key, values)
+        return tensordict.set(chosen_key, chosen)
+
+    def _mask(self, tensordict: TensorDictBase, values: Tensor) -> Tensor | None:
+        mask = getattr(self._action_spec, "mask", None) if self.safe else None
+        mask = None if mask is None else mask.to(values.device).expand_as(values)
+        if self.action_mask_key is None:
+            return mask
+        given = require(tensordict, self.action_mask_key, self, "Check action_mask_key.")
+        check_same_shape(self.action_mask_key, given, self.action_value_key, values)
+        return given if mask is None else given & mask
+
+    def _greedy(self, values: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        scores = values
+        if mask is not None:
+            if not thread_modes.in_loss and is_readable(mask) and not mask.any(-1).all():
+                raise ValueError(
+                    f"The mask {self.action_mask_key!r} allows no action in some row. Reset "
+                    "finished episodes before acting, or allow a no-op."
+                )
+            # An allowed action must win even if its value is -inf.
+            scores = torch.where(mask, values.clamp(min=torch.finfo(values.dtype).min), -torch.inf)
+        index = scores.argmax(-1)
+        chosen = values.gather(-1, index.unsqueeze(-1))
+        if self.action_space == "categorical":
+            return index, chosen
+        return one_hot(index, values.shape[-1], torch.int64), chosen
+
+    def _shaped(self, action: Tensor, batch_dims: int) -> Tensor:
+        spec = self._action_spec
+        if spec is None or not self.strict_shape or spec._ends_with_shape(action):
+            return action
+        # A batched environment's spec starts with its batch shape, which replayed data lacks.
+        own = action.shape[batch_dims:]
+        if spec.shape[spec.ndim - len(own) :] == own and (own or spec.shape[-1] != 1):
+            return action
+        if self.strict_shape == "auto" and own.numel() == spec.shape.numel():
+            return action.reshape(*action.shape[:batch_dims], *spec.shape)
+        raise ValueError(
+            f"The action has shape {list(action.shape)}, which does not end with the spec's "
+            f"{list(spec.shape)}. Correct the spec, or pass strict_shape='auto' to reshape."
+        )
+
+
+class QValueActor(TensorDictSequential):
+    """A greedy policy: a network of Q-values, followed by a :class:`QValueModule`.
+
+    Args:
+        module: The network, which gives a value for each action. It may be a tensordict module.
+        in_keys: The inputs of a plain network. Defaults to ``["observation"]``.
+        spec: The action's spec, or a composite that holds it.
+        safe: Whether to keep to the actions that the spec's own mask allows.
+        action_space: ``"categorical"``, ``"one_hot"`` or ``"mult_one_hot"``. Defaults to the
+            encoding of ``spec``.
+        action_value_key: The key of the Q-values. Defaults to ``"action_value"``.
+        action_key: The key of the action. Defaults to ``"action"``.
+        chosen_action_value_key: The key of its value. Defaults to ``"chosen_action_value"``.
+        action_mask_key: The key of a mask that is true for the allowed actions.
+        strict_shape: What to do when the action's shape is not the spec's: ``True`` raises,
+            ``"auto"`` reshapes, and ``False`` lets it be.
+
+    Keys:
+        Reads ``in_keys`` and the mask. Writes ``"action_value"`` (``[*batch, n]``), ``"action"``
+        (``[*batch]``, or ``[*batch, n]`` if one-hot) and ``"chosen_action_value"`` (``[*batch, 1]``).
+
+    Examples:
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> from torchrl_modules_ref.data import Categorical
+        >>> from torchrl_modules_ref.modules import QValueActor
+        >>> network = torch.nn.Linear(1, 2, bias=False)
+        >>> network.weight.data = torch.tensor([[-1.0], [2.0]])
+        >>> actor = QValueActor(network, spec=Categorical(2))
+        >>> data = actor(TensorDict(observation=torch.tensor([[3.0], [-3.0]]), batch_size=[2]))
+        >>> data["action"].tolist(), data["chosen_action_value"].tolist()
+        ([1, 0], [[6.0], [3.0]])
+    """
+
+    def __init__(
+        self,
+        module: Any,
+        *,
+        in_keys: Sequence[NestedKey] | None = None,
+        spec: TensorSpec | None = None,
+        safe: bool = False,
+        action_space: str | None = None,
+        action_value_key: NestedKey | None = None,
+        action_key: NestedKey | None = None,
+        chosen_action_value_key: NestedKey | None = None,
+        action_mask_key: NestedKey | None = None,
+        strict_shape: bool | str = True,
+    ) -> None:
+        values_key = as_key(action_value_key or "action_value", "action_value_key")
+        if not isinstance(module, TensorDictModuleBase):
+            module = TensorDictModule(
+                module, as_keys(in_keys or "observation", "in_keys"), [values_key], strict=True
+            )
+        elif in_keys is not None and as_keys(in_keys, "in_keys") != module.in_keys:
+            raise ValueError(f"in_keys={in_keys}, but the module reads {module.in_keys}. Omit it.")
+        elif values_key not in module.out_keys:
+            raise KeyError(
+                f"The module writes {module.out_keys}, not {values_key!r}. Set action_value_key."
+            )
+        out_keys = [
+            action_key or "action",
+            values_key,
+            chosen_action_value_key or "chosen_action_value",
+        ]
+        greedy = QValueModule(
+            action_space, values_key, action_mask_key, out_keys, None, spec, safe, strict_shape
+        )
+        super().__init__(module, greedy)
+        others = [key for key in module.out_keys if key not in greedy.out_keys]
+        self.out_keys = others + greedy.out_keys
+        self.action_space, self.action_value_key = greedy.action_space, values_key
+
+    @property
+    def spec(self) -> Composite:
+        """The specs of the outputs."""
+        return self.module[-1].spec
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return TensorDictSequential(*self.module[index])
+        return self.module[index]

@@ -1,0 +1,44 @@
+"""The critic."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tensordict import NestedKey
+from tensordict.nn import TensorDictModule
+
+from torchrl_modules_ref._core.keys import as_keys
+
+
+class ValueOperator(TensorDictModule):
+    """A critic: a network that values a state, or a state and an action.
+
+    Args:
+        module: The network.
+        in_keys: Its inputs. Defaults to ``["observation"]``.
+        out_keys: Its outputs. Defaults to ``["state_action_value"]`` if ``"action"`` is an input,
+            and otherwise to ``["state_value"]``.
+
+    Keys:
+        Reads ``in_keys``, each ``[*batch, features]``. Writes ``out_keys``, usually ``[*batch, 1]``.
+
+    Examples:
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> from torchrl_modules_ref.modules import ValueOperator
+        >>> data = TensorDict(observation=torch.tensor([2.0]), action=torch.tensor([3.0]))
+        >>> ValueOperator(torch.square)(data)["state_value"]
+        tensor([4.])
+        >>> ValueOperator(torch.mul, ["observation", "action"])(data)["state_action_value"]
+        tensor([6.])
+    """
+
+    def __init__(
+        self,
+        module: Callable[..., Any],
+        in_keys: Sequence[NestedKey] | None = None,
+        out_keys: Sequence[NestedKey] | None = None,
+    ) -> None:
+        in_keys = ["observation"] if in_keys is None else as_keys(in_keys, "in_keys")
+        if out_keys is None:
+            out_keys = ["state_action_value" if "action" in in_keys else "state_value"]
+        super().__init__(module, in_keys, as_keys(out_keys, "out_keys"), strict=True)

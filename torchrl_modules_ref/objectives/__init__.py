@@ -1,0 +1,18 @@
+"""Losses, and the updaters of their target networks."""
+
+from torchrl_modules_ref.objectives._reduction import distance_loss
+from torchrl_modules_ref.objectives.common import LossModule
+from torchrl_modules_ref.objectives.dqn import DQNLoss
+from torchrl_modules_ref.objectives.targets import HardUpdate, SoftUpdate, TargetNetUpdater
+from torchrl_modules_ref.objectives.value.choice import ValueEstimators, default_value_kwargs
+
+__all__ = [
+    "DQNLoss",
+    "HardUpdate",
+    "LossModule",
+    "SoftUpdate",
+    "TargetNetUpdater",
+    "ValueEstimators",
+    "default_value_kwargs",
+    "distance_loss",
+]

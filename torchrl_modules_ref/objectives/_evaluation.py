@@ -1,0 +1,71 @@
+"""Runs a network on stored steps, and leaves them as they were."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.utils import expand_as_right
+from torch import Tensor
+
+from torchrl_modules_ref._core.checks import leaf_keys, require
+from torchrl_modules_ref._core.keys import Keys, key_path, next_key
+
+
+def evaluate(network: Any, data: TensorDictBase, reader: object, *, at_next: bool = False) -> Any:
+    """Returns a shallow copy of ``data`` with the network's outputs added."""
+    try:
+        return network(data.copy())
+    except (KeyError, TypeError, AttributeError) as error:
+        # Some inputs are optional, so a missing one is a fault only once the network has failed.
+        missing = [key for key in getattr(network, "in_keys", ()) if data.get(key, None) is None]
+        if not missing:
+            raise
+        name = next_key if at_next else lambda key: key
+        raise KeyError(
+            f"The network of {type(reader).__name__} reads {[name(key) for key in missing]}, but "
+            f"the tensordict has only {[name(key) for key in leaf_keys(data)]}. Add the entry, "
+            "or change the network's in_keys."
+        ) from error
+
+
+def next_states(tensordict: TensorDictBase, network: Any, keys: Keys, reader: object) -> Any:
+    """Returns the ``"next"`` tensordict, with non-finite inputs of terminated steps set to 0.
+
+    Those steps' values are dropped later, but a NaN would still reach batch statistics, recurrent
+    states and gradients.
+    """
+    states = require(tensordict, "next", reader, "Store what follows each step under it.").copy()
+    terminated = states.get(keys.terminated, None)
+    if terminated is None:
+        terminated = states.get(keys.done, None)
+    if terminated is None or terminated.dtype != torch.bool:
+        return states  # the estimator explains what is wrong
+    if terminated.ndim > states.ndim:
+        terminated = terminated.flatten(states.ndim).any(-1)
+    for key in getattr(network, "in_keys", ()):
+        x = states.get(key, None)
+        if isinstance(x, Tensor) and x.is_floating_point():
+            states.set(key, torch.where(expand_as_right(terminated, x), x.nan_to_num(0, 0, 0), x))
+    return states
+
+
+class HeldOut:
+    """A network whose weights, its own or others', get no gradient. Its inputs still may."""
+
+    def __init__(self, network: Any, params: TensorDictBase | None) -> None:
+        self.network, self.params, self.in_keys = network, params, network.in_keys
+
+    def __call__(self, data: TensorDictBase) -> TensorDictBase:
+        inputs = (data.get(key, None) for key in self.in_keys)
+        differentiable = torch.is_grad_enabled() and any(
+            isinstance(x, Tensor) and x.requires_grad for x in inputs
+        )
+        if self.params is not None:
+            weights = {".".join(key_path(k)): w for k, w in self.params.items(True, True)}
+        elif differentiable:
+            weights = dict(self.network.named_parameters(remove_duplicate=False))
+        else:
+            with torch.no_grad():
+                return self.network(data)
+        weights = {name: weight.detach() for name, weight in weights.items()}
+        return torch.func.functional_call(self.network, weights, (data,), tie_weights=False)

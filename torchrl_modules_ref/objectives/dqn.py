@@ -1,0 +1,166 @@
+"""Deep Q-learning."""
+
+import torch
+from tensordict import NestedKey, TensorDict, TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor, nn
+
+from torchrl_modules_ref._core.checks import check_choice, require
+from torchrl_modules_ref._core.keys import STEP_KEYS, next_key
+from torchrl_modules_ref.modules import QValueActor, QValueModule
+from torchrl_modules_ref.modules.policies.action_spaces import action_space_of
+from torchrl_modules_ref.objectives._calls import takes_tensors
+from torchrl_modules_ref.objectives._evaluation import evaluate, next_states
+from torchrl_modules_ref.objectives._reduction import DISTANCES, REDUCTIONS, distance_loss
+from torchrl_modules_ref.objectives.common import LossModule
+from torchrl_modules_ref.objectives.value.choice import ValueEstimators
+
+
+class DQNLoss(LossModule):
+    r"""The loss of DQN (Mnih et al., 2015) and of double DQN (van Hasselt et al., 2016).
+
+    .. math::
+
+        L = d\big(Q(s, a),\; r + \gamma \, Q'(s', a^*)\big), \qquad
+        a^* = \operatorname*{arg\,max}_{a'} Q'(s', a')
+
+    :math:`Q'` is the target network, and counts as 0 after a terminated step. Double DQN picks
+    :math:`a^*` with :math:`Q`. γ is 0.99 until :meth:`~LossModule.make_value_estimator` sets it.
+
+    Args:
+        value_network: A :class:`~torchrl_modules_ref.modules.QValueActor`, or a plain network
+            from ``"observation"`` to Q-values.
+        loss_function: The distance :math:`d`: ``"l1"``, ``"l2"`` or ``"smooth_l1"``.
+        delay_value: Whether to keep a target network. If not, :math:`Q' = Q`.
+        double_dqn: Whether to pick the next action with the network being trained.
+        action_space: ``"categorical"``, ``"one_hot"`` or ``"mult_one_hot"``. Defaults to the
+            actor's.
+        reduction: ``"mean"`` (the default), ``"sum"`` or ``"none"``.
+        use_prioritized_weights: Whether to weigh samples by ``"priority_weight"``. ``"auto"``
+            does where the batch has it.
+
+    Keys:
+        Reads the network's inputs, at the root and under ``"next"``; ``"action"`` (``[*batch]``, or
+        ``[*batch, n]`` if one-hot); and ``"reward"``, ``"done"`` and ``"terminated"`` under
+        ``"next"`` (``[*batch, 1]``). Writes the squared error, ``"td_error"`` (``[*batch, 1]``),
+        into its input as a priority. Returns ``"loss"``.
+
+    Examples:
+        Here :math:`Q(s) = (s, 3s)`.
+
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> from torchrl_modules_ref.objectives import DQNLoss
+        >>> network = torch.nn.Linear(1, 2, bias=False)
+        >>> network.weight.data = torch.tensor([[1.0], [3.0]])
+        >>> loss = DQNLoss(network, action_space="categorical").make_value_estimator(gamma=0.5)
+        >>> data = TensorDict(
+        ...     observation=[[2.0]],
+        ...     action=[0],
+        ...     next={"observation": [[4.0]], "reward": [[1.0]], "done": [[False]]},
+        ...     batch_size=[1],
+        ... )
+        >>> loss(data)["loss"].item(), (2 - (1 + 0.5 * max(4, 12))) ** 2
+        (25.0, 25.0)
+
+        The gradient, 2 × (2 − 7) × 2, reaches the action taken and not the target.
+
+        >>> loss(data)["loss"].backward()
+        >>> network.weight.grad.tolist(), data["td_error"].tolist()
+        ([[-20.0], [0.0]], [[25.0]])
+    """
+
+    default_keys = STEP_KEYS(
+        action="action",
+        action_value="action_value",
+        value="chosen_action_value",
+        priority="td_error",
+        priority_weight="priority_weight",
+        advantage="advantage",
+        value_target="value_target",
+    )
+    SUPPORTED_VALUE_ESTIMATORS = (
+        ValueEstimators.TD0,
+        ValueEstimators.TD1,
+        ValueEstimators.TDLambda,
+    )
+
+    def __init__(
+        self,
+        value_network: nn.Module,
+        *,
+        loss_function: str = "l2",
+        delay_value: bool = True,
+        double_dqn: bool = False,
+        action_space: str | None = None,
+        reduction: str | None = None,
+        use_prioritized_weights: bool | str = "auto",
+    ) -> None:
+        super().__init__()
+        check_choice("loss_function", loss_function, DISTANCES)
+        check_choice("reduction", reduction or "mean", REDUCTIONS)
+        check_choice("use_prioritized_weights", use_prioritized_weights, (True, False, "auto"))
+        if double_dqn and not delay_value:
+            raise ValueError("double_dqn=True needs a target network: pass delay_value=True.")
+        if not isinstance(value_network, TensorDictModuleBase):
+            value_network = QValueActor(value_network, action_space=action_space)
+        heads = [m for m in value_network.modules() if isinstance(m, QValueModule)]
+        own_space = (
+            heads[-1].action_space if heads else getattr(value_network, "action_space", None)
+        )
+        self.action_space = action_space_of(action_space or own_space)
+        if own_space not in (None, self.action_space):
+            raise ValueError(f"action_space={action_space!r}, but the actor's is {own_space!r}.")
+        self._greedy_key = heads[-1].out_keys_source[0] if heads else None
+        self.loss_function, self.reduction = loss_function, reduction or "mean"
+        self.delay_value, self.double_dqn = delay_value, double_dqn
+        self.use_prioritized_weights = use_prioritized_weights
+        self.out_keys = ["loss"]
+        self.convert_to_functional(value_network, "value_network", create_target_params=delay_value)
+        self.make_value_estimator()
+
+    @property
+    def in_keys(self) -> list[NestedKey]:
+        """The keys that the loss reads."""
+        keys, inputs = self.tensor_keys, self.value_network.in_keys
+        later = [*inputs, keys.reward, keys.done, keys.terminated]
+        return list(dict.fromkeys([*inputs, keys.action, *map(next_key, later)]))
+
+    @takes_tensors
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Computes the loss, and writes the priorities into ``tensordict``."""
+        keys = self.tensor_keys
+        action = require(tensordict, keys.action, self)
+        prediction = self._value_of(action, evaluate(self.value_network, tensordict, self))
+        with torch.no_grad():
+            states = next_states(tensordict, self.value_network, keys, self)
+            later = evaluate(self._target("value_network"), states, self, at_next=True)
+            if self.double_dqn:
+                online = evaluate(self.value_network, states, self, at_next=True)
+                greedy = require(online, self._greedy_key or keys.action, self)
+                next_value = self._value_of(greedy, later)
+            else:
+                next_value = require(later, keys.value, self)
+            target = self.value_estimator.value_estimate(tensordict, next_value=next_value)
+            priority = (prediction - target).square()
+        losses = distance_loss(prediction, target, self.loss_function).squeeze(-1)
+        loss = self._reduce(losses, tensordict)
+        tensordict.set(keys.priority, priority)
+        return TensorDict(loss=loss)
+
+    def _value_of(self, action: Tensor, outputs: TensorDictBase) -> Tensor:
+        values = require(outputs, self.tensor_keys.action_value, self)
+        batch = values.shape[:-1]
+        if self.action_space == "categorical":
+            if action.shape in (batch, (*batch, 1)) and not action.is_floating_point():
+                return values.gather(-1, action.long().view(*batch, 1))
+            wanted = f"integer indices of shape {list(batch)}"
+        else:
+            if action.shape == values.shape:
+                return torch.where(action.bool(), values, 0).sum(-1, keepdim=True)
+            wanted = f"one-hot vectors of shape {list(values.shape)}"
+        raise ValueError(
+            f"{self.tensor_keys.action!r} is {action.dtype} of shape {list(action.shape)}, but "
+            f"action_space={self.action_space!r} needs {wanted}. Use one encoding, 'categorical' or "
+            "'one_hot', for both the data and the actor."
+        )

@@ -1,0 +1,185 @@
+"""Updaters that move a loss's target networks towards the networks being trained."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrl_modules_ref._core.checks import check_positive_int, check_unit_interval
+from torchrl_modules_ref.objectives._copies import tensor_pairs
+from torchrl_modules_ref.objectives.common import LossModule
+
+
+class TargetNetUpdater:
+    """The base class of the updaters. A subclass implements ``_step(source, target)``.
+
+    Buffers, such as batch statistics, are updated along with the weights. Making an updater copies
+    the networks to their targets, unless those have been loaded or updated before, so a checkpoint
+    may be loaded before or after.
+
+    Args:
+        loss_module: The loss whose targets to update.
+
+    Examples:
+        >>> import torch
+        >>> from torchrl_modules_ref.objectives import DQNLoss, TargetNetUpdater
+        >>> class RunningMaximum(TargetNetUpdater):
+        ...     def _step(self, source, target):
+        ...         target.clamp_(min=source)
+        >>> network = torch.nn.Linear(1, 2, bias=False)
+        >>> network.weight.data = torch.tensor([[1.0], [1.0]])
+        >>> loss = DQNLoss(network, action_space="categorical")
+        >>> updater = RunningMaximum(loss)
+        >>> network.weight.data = torch.tensor([[0.0], [2.0]])
+        >>> updater.step()
+        >>> [weight.tolist() for weight in loss.target_value_network.buffers()]
+        [[[1.0], [2.0]]]
+    """
+
+    def __init__(self, loss_module: LossModule) -> None:
+        if not isinstance(loss_module, LossModule):
+            raise TypeError(f"loss_module must be a LossModule, got {type(loss_module).__name__}.")
+        self.loss_module = loss_module
+        self._losses = [loss for loss in loss_module.modules() if isinstance(loss, LossModule)]
+        if not any(loss._target_pairs() for loss in self._losses):
+            raise RuntimeError(
+                f"This {type(loss_module).__name__} has no target network to update. Build it with "
+                "delay_value=True, or the like, or do without an updater."
+            )
+        if all(loss._targets_are_new for loss in self._losses):
+            self.init_()
+
+    @torch.no_grad()
+    def init_(self) -> None:
+        """Makes each target equal to its network."""
+        for source, target in self._pairs():
+            target.copy_(source)
+
+    @torch.no_grad()
+    def step(self) -> None:
+        """Updates the targets. Call it after each optimizer step."""
+        for loss in self._losses:
+            if loss._targets_are_new:
+                loss._targets_are_new = False
+        self._update()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns the updater's own state. The targets are in the loss's state dict."""
+        return {"initialized": True}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Restores what :meth:`state_dict` returned."""
+        if set(state_dict) != set(expected := self.state_dict()):
+            raise KeyError(
+                f"The state of a {type(self).__name__} has {list(expected)}, got {list(state_dict)}."
+            )
+
+    def _pairs(self) -> list[tuple[Tensor, Tensor]]:
+        pairs = {  # by identity, so that a tensor used in two places moves once
+            id(twin): (tensor, twin)
+            for loss in self._losses
+            for source, target in loss._target_pairs()
+            for tensor, twin in tensor_pairs(source, target)
+        }
+        return list(pairs.values())
+
+    def _update(self) -> None:
+        for source, target in self._pairs():
+            self._step(source, target)
+
+    def _step(self, source: Tensor, target: Tensor) -> None:
+        raise NotImplementedError(f"{type(self).__name__} must implement _step(source, target).")
+
+
+class SoftUpdate(TargetNetUpdater):
+    r"""Polyak averaging: each step moves the targets a share τ of the way (Lillicrap et al., 2016).
+
+    .. math:: \theta' \leftarrow (1 - \tau) \, \theta' + \tau \, \theta
+
+    Integer buffers are copied.
+
+    Args:
+        loss_module: The loss whose targets to update.
+        eps: The share that stays, :math:`1 - \tau`.
+        tau: The share that moves. Give one of the two.
+
+    Examples:
+        >>> import torch
+        >>> from torchrl_modules_ref.objectives import DQNLoss, SoftUpdate
+        >>> network = torch.nn.Linear(1, 2, bias=False)
+        >>> network.weight.data = torch.tensor([[0.0], [4.0]])
+        >>> loss = DQNLoss(network, action_space="categorical")
+        >>> updater = SoftUpdate(loss, tau=0.25)
+        >>> network.weight.data += 8
+        >>> updater.step()
+        >>> [weight.tolist() for weight in loss.target_value_network.buffers()]
+        [[[2.0], [6.0]]]
+    """
+
+    def __init__(
+        self, loss_module: LossModule, *, eps: float | None = None, tau: float | None = None
+    ) -> None:
+        if tau is not None and eps is None:
+            check_unit_interval("tau", tau)
+            self.eps = 1 - tau
+        elif eps is not None and tau is None:
+            check_unit_interval("eps", eps)
+            self.eps = eps
+        else:
+            raise ValueError("SoftUpdate needs exactly one of tau and eps, such as tau=0.005.")
+        super().__init__(loss_module)
+
+    def _step(self, source: Tensor, target: Tensor) -> None:
+        if target.is_floating_point() or target.is_complex():
+            target.lerp_(source, 1 - self.eps)
+        else:
+            target.copy_(source)
+
+
+class HardUpdate(TargetNetUpdater):
+    r"""Copies the networks to their targets every so many steps (Mnih et al., 2015).
+
+    .. math:: \theta' \leftarrow \theta
+
+    Args:
+        loss_module: The loss whose targets to update.
+        value_network_update_interval: The number of steps from one copy to the next.
+
+    Examples:
+        >>> import torch
+        >>> from torchrl_modules_ref.objectives import DQNLoss, HardUpdate
+        >>> network = torch.nn.Linear(1, 1, bias=False)
+        >>> network.weight.data = torch.zeros(1, 1)
+        >>> loss = DQNLoss(network, action_space="categorical")
+        >>> updater = HardUpdate(loss, value_network_update_interval=3)
+        >>> for _ in range(7):
+        ...     network.weight.data += 1
+        ...     updater.step()
+        ...     print(next(loss.target_value_network.buffers()).item(), end=" ")
+        0.0 0.0 3.0 3.0 3.0 6.0 6.0
+    """
+
+    def __init__(
+        self, loss_module: LossModule, *, value_network_update_interval: int = 1000
+    ) -> None:
+        self.value_network_update_interval = check_positive_int(
+            "value_network_update_interval", value_network_update_interval
+        )
+        self.counter = 0
+        super().__init__(loss_module)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns the number of steps since the last copy."""
+        return {**super().state_dict(), "counter": self.counter}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Restores what :meth:`state_dict` returned."""
+        super().load_state_dict(state_dict)
+        self.counter = int(state_dict["counter"])
+
+    def _update(self) -> None:
+        self.counter += 1
+        if self.counter >= self.value_network_update_interval:
+            self.counter = 0
+            self.init_()

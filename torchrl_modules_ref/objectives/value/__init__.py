@@ -1,0 +1,7 @@
+"""Value estimators: modules that write advantages and value targets into a tensordict."""
+
+from torchrl_modules_ref.objectives.value.base import ValueEstimatorBase
+from torchrl_modules_ref.objectives.value.gae import GAE
+from torchrl_modules_ref.objectives.value.td import TD0Estimator, TD1Estimator, TDLambdaEstimator
+
+__all__ = ["GAE", "TD0Estimator", "TD1Estimator", "TDLambdaEstimator", "ValueEstimatorBase"]

@@ -1,0 +1,252 @@
+"""The base class of the value estimators."""
+
+from typing import Any, ClassVar
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from tensordict.nn import skip_existing as skipping_existing
+from torch import Tensor
+
+from torchrl_modules_ref._core.checks import (
+    check_positive_int,
+    check_same_shape,
+    check_unit_interval,
+    require,
+)
+from torchrl_modules_ref._core.coefficients import ModuleWithCoefficients
+from torchrl_modules_ref._core.keys import STEP_KEYS, Keys, as_key, next_key, renamed
+from torchrl_modules_ref._core.modes import replaying
+from torchrl_modules_ref.objectives._calls import takes_tensors
+from torchrl_modules_ref.objectives._evaluation import HeldOut, evaluate, next_states
+from torchrl_modules_ref.objectives._reduction import per_sample, standardize
+from torchrl_modules_ref.objectives.value._inputs import as_flag
+
+
+class ValueEstimatorBase(ModuleWithCoefficients):
+    """The base class of the value estimators. A subclass implements :meth:`value_estimate`.
+
+    The critic's weights never get a gradient through an estimator, and are not in its state dict.
+
+    Args:
+        value_network: The critic. ``None`` reads the values from the tensordict.
+        shifted: A speed hint without effect: the next states are always evaluated.
+        differentiable: Whether gradients flow from the outputs to the rewards and to the current
+            observations. Without a critic, they flow to the stored values instead.
+        skip_existing: Whether to use values that the tensordict has already. Defaults to
+            tensordict's ``skip_existing()`` mode.
+        advantage_key: The key of the advantage.
+        value_target_key: The key of the value target.
+        value_key: The key of the critic's output.
+        device: Where to keep γ and λ.
+        deactivate_vmap: A speed hint without effect: the critic is called directly.
+        value_chunk_size: Saves memory by giving the critic this many rows at a time.
+        num_chunks: Saves memory by calling the critic this many times. Give at most one of the two.
+        value_chunk_dim: The batch dimension to cut. Do not cut the time of a recurrent critic.
+        shifted_budget: A speed hint without effect, like ``shifted``.
+        group_key: The key of integer labels. Standardisation then works within each label.
+
+    Keys:
+        Reads the critic's inputs, at the root and under ``"next"``, and ``"reward"``, ``"done"``
+        and ``"terminated"`` under ``"next"`` (``[*batch, 1]``). ``"terminated"`` defaults to
+        ``"done"``. Where ``"steps_to_next_obs"`` is present, γ is raised to that power. Writes
+        ``"advantage"``, ``"value_target"``, ``"state_value"`` and ``("next", "state_value")``,
+        each shaped like the reward.
+
+    Examples:
+        An estimator that looks no further than the reward:
+
+        >>> from tensordict import TensorDict
+        >>> from torchrl_modules_ref.modules import ValueOperator
+        >>> from torchrl_modules_ref.objectives.value import ValueEstimatorBase
+        >>> class Myopic(ValueEstimatorBase):
+        ...     def value_estimate(self, tensordict, target_params=None, next_value=None):
+        ...         return tensordict["next", "reward"]
+        >>> data = TensorDict(observation=[3.0], next={"observation": [0.0], "reward": [10.0]})
+        >>> Myopic(value_network=ValueOperator(lambda x: 2 * x))(data)["advantage"]
+        tensor([4.])
+    """
+
+    default_keys: ClassVar[Keys] = STEP_KEYS(
+        advantage="advantage",
+        value_target="value_target",
+        value="state_value",
+        steps_to_next_obs="steps_to_next_obs",
+    )
+    gamma: Tensor
+    time_dim: int | None = None
+    average_rewards = False
+    value_network: Any
+
+    def __init__(
+        self,
+        *,
+        value_network: Any,
+        shifted: bool = False,
+        differentiable: bool = False,
+        skip_existing: bool | None = None,
+        advantage_key: NestedKey | None = None,
+        value_target_key: NestedKey | None = None,
+        value_key: NestedKey | None = None,
+        device: torch.device | str | None = None,
+        deactivate_vmap: bool = False,
+        value_chunk_size: int | None = None,
+        num_chunks: int | None = None,
+        value_chunk_dim: int = 0,
+        shifted_budget: int = 1,
+        group_key: NestedKey | None = None,
+    ) -> None:
+        super().__init__()
+        if value_network is not None and not self.is_tdmodule_compatible(value_network):
+            raise TypeError(
+                f"value_network must be a tensordict module, got {type(value_network).__name__}. "
+                "Wrap it in a ValueOperator."
+            )
+        if value_chunk_size is not None and num_chunks is not None:
+            raise ValueError("Give value_chunk_size or num_chunks, not both.")
+        self.__dict__["value_network"] = value_network  # it belongs to a loss, which saves it
+        self.differentiable, self.skip_existing = differentiable, skip_existing
+        self.value_chunk_size, self.num_chunks = (
+            None if count is None else check_positive_int(name, count)
+            for name, count in (("value_chunk_size", value_chunk_size), ("num_chunks", num_chunks))
+        )
+        self.value_chunk_dim = value_chunk_dim
+        self.group_key = None if group_key is None else as_key(group_key, "group_key")
+        self._device = device
+        self.tensor_keys = self.default_keys()
+        self.set_keys(advantage=advantage_key, value_target=value_target_key, value=value_key)
+
+    def set_keys(self, **kwargs: NestedKey | None) -> None:
+        """Changes the keys that the estimator reads and writes.
+
+        Args:
+            **kwargs: A key for each role in ``default_keys``. ``None`` restores the default.
+        """
+        self.tensor_keys = renamed(self.tensor_keys, self.default_keys, kwargs, self)
+        self.out_keys = [self.tensor_keys.advantage, self.tensor_keys.value_target]
+
+    @property
+    def in_keys(self) -> list[NestedKey]:
+        """The keys that the estimator reads."""
+        keys = self.tensor_keys
+        inputs = [keys.value] if self.value_network is None else self.value_network.in_keys
+        return [*inputs, *map(next_key, [keys.reward, keys.done, keys.terminated, *inputs])]
+
+    @takes_tensors
+    def forward(
+        self,
+        tensordict: TensorDictBase,
+        *,
+        params: TensorDictBase | None = None,
+        target_params: TensorDictBase | None = None,
+        time_dim: int | None = None,
+    ) -> TensorDictBase:
+        """Writes the advantage and the value target into ``tensordict``, and returns it.
+
+        Args:
+            tensordict: The steps.
+            params: Weights for the critic to use in place of its own.
+            target_params: Weights for the next states. Defaults to ``params``.
+            time_dim: The batch dimension of time, for this call.
+        """
+        keys = self.tensor_keys
+        with torch.set_grad_enabled(self.differentiable and torch.is_grad_enabled()):
+            value = self._value(tensordict, params)
+            with torch.no_grad():
+                next_params = params if target_params is None else target_params
+                next_value = self._value(tensordict, next_params, at_next=True)
+            advantage, target = self._estimate(tensordict, value, next_value, time_dim)
+        if self.value_network is not None:
+            tensordict.set(keys.value, value).set(next_key(keys.value), next_value)
+        return tensordict.set(keys.advantage, advantage).set(keys.value_target, target)
+
+    def value_estimate(
+        self,
+        tensordict: TensorDictBase,
+        target_params: TensorDictBase | None = None,
+        next_value: Tensor | None = None,
+    ) -> Tensor:
+        """Returns the value target, and writes nothing.
+
+        Args:
+            tensordict: The steps.
+            target_params: Weights for the critic to use in place of its own.
+            next_value: The values of the next states, if they are known already.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must implement value_estimate().")
+
+    def _estimate(
+        self, tensordict: TensorDictBase, value: Tensor, next_value: Tensor, time_dim: int | None
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the advantage and the value target."""
+        options = {} if time_dim is None else {"time_dim": time_dim}
+        target = self.value_estimate(tensordict, next_value=next_value, **options)
+        check_same_shape(self.tensor_keys.value, value, next_key(self.tensor_keys.reward), target)
+        return target - value, target
+
+    def _add_coefficient(self, name: str, value: float | Tensor) -> None:
+        check_unit_interval(name, value)
+        self._register_coefficient(name, value, self._device)
+
+    def _value(
+        self, tensordict: TensorDictBase, params: TensorDictBase | None, at_next: bool = False
+    ) -> Tensor:
+        key = next_key(self.tensor_keys.value) if at_next else self.tensor_keys.value
+        if self.value_network is None:
+            return require(tensordict, key, self, "Add the values, or pass a value_network.")
+        skip = skipping_existing() if self.skip_existing is None else self.skip_existing
+        if skip and (stored := tensordict.get(key, None)) is not None:
+            return stored
+        critic, dim = HeldOut(self.value_network, params), self.value_chunk_dim
+        states = next_states(tensordict, critic, self.tensor_keys, self) if at_next else tensordict
+        chunks = [states]
+        if self.num_chunks or self.value_chunk_size:
+            dim %= max(states.ndim, 1)
+            size = self.value_chunk_size
+            chunks = states.split(size, dim) if size else states.chunk(self.num_chunks, dim)
+        with replaying():
+            outputs = [evaluate(critic, chunk, self, at_next=at_next) for chunk in chunks]
+        values = [require(output, self.tensor_keys.value, self) for output in outputs]
+        return values[0] if len(values) == 1 else torch.cat(values, dim)
+
+    def _steps(
+        self, tensordict: TensorDictBase, params: TensorDictBase | None, next_value: Tensor | None
+    ) -> dict[str, Any]:
+        """Gathers the arguments that all the value functions share."""
+        keys = self.tensor_keys
+        reward = require(tensordict, next_key(keys.reward), self)
+        done = require(tensordict, next_key(keys.done), self)
+        terminated = tensordict.get(next_key(keys.terminated), done)
+        if next_value is None:
+            next_value = self._value(tensordict, params, at_next=True)
+        check_same_shape(next_key(keys.reward), reward, next_key(keys.value), next_value)
+        gamma = self.gamma.to(reward.device)
+        if (steps := tensordict.get(keys.steps_to_next_obs, None)) is not None:
+            gamma = gamma ** per_sample(keys.steps_to_next_obs, steps, reward).to(gamma.dtype)
+        if self.average_rewards:
+            reward = standardize(reward, 1e-5, group=self._groups(tensordict, reward))
+        return {
+            "gamma": gamma,
+            "next_state_value": next_value,
+            "reward": reward,
+            "done": as_flag(next_key(keys.done), done, reward),
+            "terminated": as_flag(next_key(keys.terminated), terminated, reward),
+        }
+
+    def _groups(self, tensordict: TensorDictBase, samples: Tensor) -> Tensor | None:
+        if self.group_key is None:
+            return None
+        labels = require(tensordict, self.group_key, self, "Check group_key.")
+        return per_sample(self.group_key, labels, samples)
+
+    def _time_dim(self, tensordict: TensorDictBase, time_dim: int | None) -> int:
+        """Returns the batch dimension of time: the given one, the one named so, or the last."""
+        time_dim = self.time_dim if time_dim is None else time_dim
+        if time_dim is None:
+            names = tensordict.names
+            time_dim = names.index("time") if "time" in names else -1
+        if not -tensordict.ndim <= time_dim < tensordict.ndim:
+            raise ValueError(
+                f"{type(self).__name__} needs time as a batch dimension, but time_dim={time_dim} "
+                f"and batch_size={list(tensordict.shape)}. Set batch_size to [*batch, time]."
+            )
+        return time_dim % tensordict.ndim
