@@ -5,6 +5,9 @@ import re
 import tomllib
 from pathlib import Path
 
+from sphinx.ext.napoleon import GoogleDocstring
+from sphinx.util.inspect import stringify_signature
+
 from torchrl_modules_ref import __version__, _examples
 
 project = html_title = "torchrl_modules_ref"
@@ -73,10 +76,17 @@ borrowed = {
 }
 
 
-def use_our_docstring(app, what, name, obj, options, lines):
-    """Gives a name that we borrow from another package the docstring that we wrote for it."""
-    if text := borrowed.get(name.rpartition(".")[2]):
-        lines[:] = [*inspect.cleandoc(text).splitlines(), ""]
+# The pages of names that we borrow from another package show the docstrings that we wrote for them.
+autosummary_context = {
+    "borrowed": {name: str(GoogleDocstring(inspect.cleandoc(text))) for name, text in borrowed.items()}
+}
+
+
+def constructor_signature(app, what, name, obj, options, signature, returns):
+    """Looks past the ``__new__(*args, **kwargs)`` of tensordict's modules."""
+    if what == "class" and signature == "(*args, **kwargs)":
+        _, *parameters = inspect.signature(obj.__init__).parameters.values()
+        return stringify_signature(inspect.Signature(parameters), show_annotation=False), None
 
 
 def skip_foreign_members(app, what, name, obj, skip, options):
@@ -90,6 +100,6 @@ def close_up_examples(app, name, source):
 
 
 def setup(app):
-    app.connect("autodoc-process-docstring", use_our_docstring, priority=100)
+    app.connect("autodoc-process-signature", constructor_signature)
     app.connect("autodoc-skip-member", skip_foreign_members)
     app.connect("source-read", close_up_examples)
