@@ -1,5 +1,6 @@
 """Settings for every test, the examples in docstrings and pages included."""
 
+import os
 import warnings
 
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import settings
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
+os.environ.setdefault("MUJOCO_GL", "disable")
 torch.set_num_threads(1)
 
 

@@ -78,7 +78,9 @@ borrowed = {
 
 # The pages of names that we borrow from another package show the docstrings that we wrote for them.
 autosummary_context = {
-    "borrowed": {name: str(GoogleDocstring(inspect.cleandoc(text))) for name, text in borrowed.items()}
+    "borrowed": {
+        name: str(GoogleDocstring(inspect.cleandoc(text))) for name, text in borrowed.items()
+    }
 }
 
 

@@ -11,6 +11,7 @@ from types import ModuleType
 
 import torchrl_modules_ref
 
+EXTRAS = ("gymnasium",)
 FLAGS = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
 
 
@@ -27,8 +28,12 @@ class Report:
 def modules() -> Iterator[ModuleType]:
     yield torchrl_modules_ref
     for found in pkgutil.walk_packages(torchrl_modules_ref.__path__, "torchrl_modules_ref."):
-        if not found.name.endswith(".__main__"):
+        try:
             yield importlib.import_module(found.name)
+        except ModuleNotFoundError as error:
+            # Some private modules load only with their extra. They have no examples.
+            if error.name not in EXTRAS:
+                raise
 
 
 def docstring_examples() -> Iterator[tuple[doctest.DocTest, list[str]]]:

@@ -5,9 +5,21 @@ import pickle
 import pytest
 import torch
 from tensordict import TensorDict
+from tensordict.utils import is_non_tensor
 
 from tests.contract.rules import public_subclasses
-from torchrl_modules_ref.data import Bounded, Categorical, Composite, OneHot, TensorSpec, Unbounded
+from torchrl_modules_ref.data import (
+    Binary,
+    Bounded,
+    Categorical,
+    Composite,
+    MultiCategorical,
+    MultiOneHot,
+    NonTensor,
+    OneHot,
+    TensorSpec,
+    Unbounded,
+)
 
 
 def mask(*shape):
@@ -28,6 +40,12 @@ SPECS = {
     "masked categorical": lambda: Categorical(4, (2, 3), mask=mask(2, 3, 4)),
     "one-hot": lambda: OneHot(4, (2, 3, 4)),
     "masked one-hot": lambda: OneHot(4, (2, 3, 4), mask=mask(2, 3, 4)),
+    "binary": lambda: Binary(4, (2, 3, 4)),
+    "multi-categorical": lambda: MultiCategorical([[2, 3, 4], [5, 1, 2]]),
+    "masked multi-categorical": lambda: MultiCategorical([2, 3], (2, 3, 2), mask=mask(2, 3, 5)),
+    "multi-one-hot": lambda: MultiOneHot([2, 3], (2, 3, 5)),
+    "masked multi-one-hot": lambda: MultiOneHot([2, 3], (2, 3, 5), mask=mask(2, 3, 5)),
+    "non-tensor": lambda: NonTensor((2, 3), example_data="text"),
     "composite": lambda: Composite(
         {"a": SPECS["bounded"](), ("b", "c"): SPECS["masked one-hot"]()}, shape=(2, 3)
     ),
@@ -54,7 +72,7 @@ def spec(request):
 
 
 def same(a, b):
-    return bool(torch.as_tensor(a == b).all()) if isinstance(a, torch.Tensor) else (a == b).all()
+    return a.tolist() == b.tolist() if is_non_tensor(a) else bool((a == b).all())
 
 
 def test_every_spec_class_is_covered():
@@ -70,7 +88,7 @@ def test_rand_and_zero(spec, batch):
 def test_project_keeps_members_and_brings_in_the_rest(spec):
     member = spec.rand((5,))
     assert same(spec.project(member), member)
-    noisy = member * 1.0 + 9
+    noisy = member if is_non_tensor(member) else member * 1.0 + 9
     before = noisy.clone()
     spec.assert_is_in(spec.project(noisy))
     assert same(noisy, before)
@@ -82,8 +100,8 @@ def test_encode_undoes_to_numpy(spec):
 
 
 def test_wrong_shape_is_not_in(spec):
-    assert not spec.is_in(spec.rand()[:, :1])
-    assert not spec.is_in("text")
+    assert not spec.is_in(torch.zeros(2, 1) if isinstance(spec, NonTensor) else spec.rand()[:, :1])
+    assert spec.is_in("text") == isinstance(spec, NonTensor)
 
 
 @pytest.mark.parametrize("operation", OPERATIONS.values(), ids=OPERATIONS)
@@ -119,6 +137,9 @@ def test_clone_shares_no_bounds():
         (Categorical(3), 3),
         (Categorical(3), -1),
         (Categorical(2, mask=torch.tensor([True, False])), 1),
+        (MultiCategorical([2, 4]), [2, 2]),
+        (MultiOneHot([2, 2]), [1, 1, 0, 0]),
+        (Binary(1, dtype=torch.int64), [2]),
         (OneHot(3), [1, 1, 0]),
         (OneHot(3), [0, 0, 0]),
         (OneHot(2), [0.5, 0.5]),
@@ -134,6 +155,16 @@ def test_outsiders(spec, value):
 def test_discrete_draws_are_uniform(spec):
     _, counts = spec.rand((9000,)).unique(return_counts=True)
     assert counts.tolist() == pytest.approx([3000] * 3, abs=150)
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in SPECS if name.startswith("masked") and "one-hot" in name]
+)
+def test_the_two_encodings_agree(name):
+    spec = SPECS[name]()
+    indices, value = spec.to_categorical_spec(), spec.rand((9,))
+    assert indices.to_one_hot_spec() == spec
+    assert same(indices.to_one_hot(spec.to_categorical(value), safe=True), value)
 
 
 def test_the_widest_bounds_do_not_overflow():

@@ -8,6 +8,7 @@ from tensordict import NestedKey, TensorDictBase
 from tensordict.base import _is_leaf_nontensor
 from torch import Tensor
 
+from torchrl_modules_ref._core.entries import look_up
 from torchrl_modules_ref._core.tracing import is_readable
 
 
@@ -23,10 +24,11 @@ def require(
     fix: str = "Add that entry, or point to another one with set_keys().",
 ) -> Any:
     """Returns an entry that ``reader`` cannot do without."""
-    value = tensordict.get(key, None)
+    value = look_up(tensordict, key)
     if value is None:
+        name = reader if isinstance(reader, str) else type(reader).__name__
         raise KeyError(
-            f"{type(reader).__name__} needs the key {key!r}, but the tensordict has only "
+            f"{name} needs the key {key!r}, but the tensordict has only "
             f"{sorted(leaf_keys(tensordict), key=str)}. {fix}"
         )
     return value
@@ -64,4 +66,13 @@ def check_same_shape(name: object, tensor: Tensor, other_name: object, other: Te
             f"{name!r} has shape {list(tensor.shape)}, but {other_name!r} has shape "
             f"{list(other.shape)}. Broadcasting them could give a wrong answer: give both the "
             "same shape, which is usually the batch shape and a last dimension of 1."
+        )
+
+
+def check_layout_version(module: Any, metadata: dict[str, Any]) -> None:
+    """Refuses a state dict that a later release wrote in a layout that this one does not know."""
+    if metadata.get("version", 1) > module._version:
+        raise RuntimeError(
+            f"The state of {type(module).__name__} has layout version {metadata['version']}, and this "
+            f"release reads up to {module._version}. Upgrade torchrl_modules_ref."
         )

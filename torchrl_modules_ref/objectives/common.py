@@ -8,7 +8,7 @@ import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor, nn
 
-from torchrl_modules_ref._core.checks import check_positive_int, require
+from torchrl_modules_ref._core.checks import check_layout_version, check_positive_int, require
 from torchrl_modules_ref._core.coefficients import ModuleWithCoefficients
 from torchrl_modules_ref._core.keys import Keys, renamed
 from torchrl_modules_ref._core.modes import ExplorationType
@@ -295,11 +295,7 @@ class LossModule(ModuleWithCoefficients):
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *args: Any
     ) -> None:
-        if metadata.get("version", 1) > LossModule._version:
-            raise RuntimeError(
-                f"This state dict has layout version {metadata['version']}, and this release reads "
-                f"up to {LossModule._version}. Upgrade torchrl_modules_ref."
-            )
+        check_layout_version(self, metadata)
         # TorchRL keeps weights under "<name>_params", with an ensemble's members stacked.
         for network, names in self._members.items():
             for role in ("", "target_"):

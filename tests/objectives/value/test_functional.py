@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torchrl_modules_ref.objectives.value import _recurrence
+from torchrl_modules_ref._core.recurrence import forms
 from torchrl_modules_ref.objectives.value import functional as F
 
 gae = F.generalized_advantage_estimate
@@ -14,7 +14,7 @@ gae = F.generalized_advantage_estimate
 
 @pytest.fixture(params=["loop", "scan"])
 def form(request, monkeypatch):
-    monkeypatch.setattr(_recurrence, "_suits_loop", lambda *_: request.param == "loop")
+    monkeypatch.setattr(forms, "_suits_loop", lambda *_: request.param == "loop")
 
 
 def column(*values, dtype=None):
@@ -77,7 +77,7 @@ def test_both_forms_equal_a_naive_loop(kind, use_loop, problem):
     inputs, dim = problem
     gamma, lmbda, value, _, reward, done, _, log_ratio = inputs
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_recurrence, "_suits_loop", lambda *_: use_loop)
+        patch.setattr(forms, "_suits_loop", lambda *_: use_loop)
         if kind == "gae":
             got, target = gae(*inputs[:-1], time_dim=dim)
             torch.testing.assert_close(target, got + value)
@@ -221,7 +221,7 @@ def test_scan_has_linear_work_and_logarithmic_depth():
 
 
 def test_plain_cpu_tensors_take_the_loop(monkeypatch):
-    monkeypatch.delattr(_recurrence, "by_scan")
+    monkeypatch.delattr(forms, "by_scan")
     value, *rest = steps(2, 5, 1)
     with torch.no_grad():
         assert gae(torch.tensor(0.9), 0.9, value.requires_grad_(), *rest)[0].shape == (2, 5, 1)

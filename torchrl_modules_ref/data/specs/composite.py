@@ -43,6 +43,9 @@ class Composite(TensorSpec):
         tensor([0, 0, 0])
     """
 
+    # An environment's layout, to be marked as stale when an entry is set or removed.
+    _watcher: Any = None
+
     def __init__(
         self, *args: Any, shape: Shape | None = None, device: Device | None = None, **kwargs: Any
     ) -> None:
@@ -116,7 +119,7 @@ class Composite(TensorSpec):
 
     def set(self, name: NestedKey, spec: TensorSpec | Mapping[Any, Any] | None) -> Self:
         """Sets the spec at a key, and makes the nested composites that it needs."""
-        self._check_unlocked()
+        self._before_change()
         first, *rest = key_path(as_key(name))
         if rest:
             nested = self._entries.get(first)
@@ -161,7 +164,7 @@ class Composite(TensorSpec):
         if key in self:
             *path, name = key_path(as_key(key))
             parent = self.get(tuple(path)) if path else self
-            parent._check_unlocked()
+            parent._before_change()
             del parent._entries[name]
         return spec
 
@@ -182,7 +185,7 @@ class Composite(TensorSpec):
         projected = val.copy()
         for key, spec in self.items(True, True):
             if spec is not None:
-                projected.set(key, spec.project(val[key]))
+                projected.set(key, spec.project(val.get(key)))
         return projected
 
     def encode(self, val: Any, *, ignore_device: bool = False) -> TensorDictBase:
@@ -256,7 +259,7 @@ class Composite(TensorSpec):
 
     def _with_entries(self, function: Callable[[TensorSpec], TensorSpec]) -> Self:
         spec = copy.copy(self)
-        spec._locked = False
+        spec._locked, spec._watcher = False, None
         spec._entries = {
             name: None if entry is None else function(entry)
             for name, entry in self._entries.items()
@@ -274,9 +277,11 @@ class Composite(TensorSpec):
                 spec._locked = locked
         return self
 
-    def _check_unlocked(self) -> None:
+    def _before_change(self) -> None:
         if self._locked:
             raise RuntimeError(
                 "This spec is locked, because an environment relies on it. Change a clone() and "
                 "assign that to the environment."
             )
+        if self._watcher is not None:
+            self._watcher.stale = True

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -26,7 +26,7 @@ def one_hot(index: Tensor, n: int, dtype: torch.dtype) -> Tensor:
 class ChoiceSpec(TensorSpec):
     """A spec of choices, some of which a mask may rule out."""
 
-    _per_element = ("mask",)
+    _per_element: ClassVar[tuple[str, ...]] = ("mask",)
     mask: Tensor | None = None
 
     @property

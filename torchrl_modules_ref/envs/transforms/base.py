@@ -1,27 +1,33 @@
 """The base class of the transforms."""
 
+import copy
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase, dispatch
+from torch import Tensor
 
-from torchrl_modules_ref._core.checks import require
-from torchrl_modules_ref._core.keys import as_keys
+from torchrl_modules_ref._core.checks import check_layout_version, require
+from torchrl_modules_ref._core.keys import as_keys, key_path
+from torchrl_modules_ref.data import Composite, TensorSpec
+from torchrl_modules_ref.envs.layout import in_group, reset_groups
 
 KeyList: TypeAlias = Sequence[NestedKey] | NestedKey | None
 
 
 class Transform(TensorDictModuleBase):
-    """The base class of the transforms. A subclass implements ``_apply_transform(value)``.
+    """The base class of the transforms, which work in an environment and as plain modules.
 
-    To be invertible, it also implements ``_inv_apply_transform(value)``.
+    The simplest subclass implements ``_apply_transform(value)``, and ``_inv_apply_transform(value)``
+    to be invertible. :doc:`/guides/transforms` shows the other hooks.
 
     Args:
         in_keys: The entries to read.
         out_keys: Where to write each result. Defaults to ``in_keys``.
-        in_keys_inv: Where :meth:`inv` writes.
-        out_keys_inv: What :meth:`inv` reads. Defaults to ``in_keys_inv``.
+        in_keys_inv: Where :meth:`inv` writes: the keys that the base environment reads.
+        out_keys_inv: What :meth:`inv` reads: the keys that the policy writes. Defaults to
+            ``in_keys_inv``.
 
     Examples:
         >>> from tensordict import TensorDict
@@ -33,6 +39,12 @@ class Transform(TensorDictModuleBase):
         tensor([2, 4])
     """
 
+    # The Compose or the environment that holds this transform.
+    container: Any = None
+    # The groups that can be reset, and the number of batch dimensions, in that environment.
+    _groups: Sequence[tuple[str, ...]] = ((),)
+    _batch_dims = 0
+
     def __init__(
         self,
         in_keys: KeyList = None,
@@ -41,23 +53,82 @@ class Transform(TensorDictModuleBase):
         out_keys_inv: KeyList = None,
     ) -> None:
         super().__init__()
-        self.in_keys, self.out_keys = _paired(in_keys, out_keys, "")
-        self.in_keys_inv, self.out_keys_inv = _paired(in_keys_inv, out_keys_inv, "_inv")
+        self.in_keys, self.out_keys = paired(in_keys, out_keys)
+        self.in_keys_inv, self.out_keys_inv = paired(in_keys_inv, out_keys_inv, "_inv")
 
     @dispatch(auto_batch_size=False)
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        """Writes the results into ``tensordict``, and returns it."""
+        """Transforms stored data: writes the results into ``tensordict``, and returns it."""
         return self._call(tensordict)
 
     def inv(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Returns a shallow copy of ``tensordict``, with the inverse applied."""
         return self._inv_call(tensordict.copy())
 
-    def _call(self, tensordict: TensorDictBase) -> TensorDictBase:
-        return self._map(self._apply_transform, tensordict, self.in_keys, self.out_keys)
+    def transform_output_spec(self, output_spec: Composite) -> Composite:
+        """Returns the specs of the outputs. By default it calls the next three methods."""
+        for part in ("observation", "reward", "done"):
+            name = f"full_{part}_spec"
+            output_spec[name] = getattr(self, f"transform_{part}_spec")(output_spec[name])
+        return output_spec
 
-    def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
-        return self._map(self._inv_apply_transform, tensordict, self.out_keys_inv, self.in_keys_inv)
+    def transform_observation_spec(self, observation_spec: Composite) -> Composite:
+        """Returns the spec of the observations. It may change its argument, which is a copy."""
+        return self._map_specs(observation_spec)
+
+    def transform_reward_spec(self, reward_spec: Composite) -> Composite:
+        """Returns the spec of the rewards."""
+        return self._map_specs(reward_spec)
+
+    def transform_done_spec(self, done_spec: Composite) -> Composite:
+        """Returns the spec of the done flags."""
+        return self._map_specs(done_spec)
+
+    def transform_input_spec(self, input_spec: Composite) -> Composite:
+        """Returns the specs of the inputs. By default it calls the next two methods."""
+        for part in ("action", "state"):
+            name = f"full_{part}_spec"
+            input_spec[name] = getattr(self, f"transform_{part}_spec")(input_spec[name])
+        return input_spec
+
+    def transform_action_spec(self, action_spec: Composite) -> Composite:
+        """Returns the spec of the actions that the policy must write."""
+        return self._map_input_specs(action_spec)
+
+    def transform_state_spec(self, state_spec: Composite) -> Composite:
+        """Returns the spec of the other entries that a step reads."""
+        return self._map_input_specs(state_spec)
+
+    @property
+    def parent(self) -> Any:
+        """The environment with the transforms before this one, or ``None`` outside of one."""
+        from torchrl_modules_ref.envs.transforms.env import Upstream
+
+        env = self._env()
+        if env is None:
+            return None
+        known, view = self.__dict__.get("_upstream") or (None, None)
+        if known is None or known is not env._derived_from or view.base_env is not env.base_env:
+            view = Upstream(env, self)
+            self.__dict__["_upstream"] = (env._derived_from, view)
+        return view
+
+    def reset_parent(self) -> None:
+        """Frees the transform from its container, so that another may take it."""
+        self.__dict__["container"] = None
+        self.__dict__.pop("_upstream", None)
+
+    def clone(self) -> Self:
+        """Returns a copy, with its state, that belongs to no environment."""
+        outside = [self.container, *(vars(link).get("_upstream") for link in self._links())]
+        return copy.deepcopy(self, {id(thing): None for thing in outside if thing is not None})
+
+    def empty_cache(self) -> None:
+        """Tells the environment that this transform's effect on the specs has changed."""
+        if (env := self._env()) is not None:
+            env.empty_cache()
+
+    # The hooks for subclasses.
 
     def _apply_transform(self, value: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} must implement _apply_transform(value).")
@@ -65,26 +136,151 @@ class Transform(TensorDictModuleBase):
     def _inv_apply_transform(self, value: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} has no inverse. Omit in_keys_inv.")
 
+    def _transform_spec(self, spec: Any) -> TensorSpec:
+        """Returns the spec of ``_apply_transform``'s result."""
+        return spec
+
+    def _inv_transform_spec(self, spec: Any) -> TensorSpec:
+        """Returns the spec of ``_inv_apply_transform``'s argument, given that of its result."""
+        return spec
+
+    def _call(self, tensordict: TensorDictBase) -> TensorDictBase:
+        return self._map(self._apply_transform, tensordict, self.in_keys, self.out_keys)
+
+    def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
+        return self._map(self._inv_apply_transform, tensordict, self.out_keys_inv, self.in_keys_inv)
+
+    def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
+        return self._call(next_tensordict)
+
+    def _reset(self, tensordict: Any, tensordict_reset: TensorDictBase) -> TensorDictBase:
+        pairs = self._present(tensordict_reset)  # a reset has no reward
+        if not pairs:
+            return tensordict_reset
+        if type(self)._call is Transform._call:
+            return self._map(self._apply_transform, tensordict_reset, *zip(*pairs, strict=True))
+        return self._call(tensordict_reset) if len(pairs) == len(self.in_keys) else tensordict_reset
+
+    # What the environment calls.
+
+    def _links(self) -> Sequence["Transform"]:
+        return [self]
+
+    def _bind(
+        self, inputs: Composite, outputs: Composite, masks: dict[NestedKey, NestedKey]
+    ) -> None:
+        """Looks at the specs that come before this transform, and refuses keys that they lack."""
+        self._groups, self._batch_dims = reset_groups(outputs["full_done_spec"]), outputs.ndim
+        cls = type(self)
+        self._inverts = bool(self.in_keys_inv) or cls._inv_call is not Transform._inv_call
+        if cls._call is Transform._call and cls._step is Transform._step:
+            self._specs_at(outputs, self.in_keys)
+        if cls._inv_call is Transform._inv_call:
+            self._specs_at(inputs, self.in_keys_inv)
+        for inner, outer in zip(self.in_keys_inv, self.out_keys_inv, strict=False):
+            if inner in masks:
+                masks[outer] = masks.pop(inner)
+
+    def _step_around(self, inner: Callable[..., Any], tensordict: TensorDictBase) -> TensorDictBase:
+        return self._step(tensordict, inner(self.inv(tensordict) if self._inverts else tensordict))
+
+    def _reset_around(self, inner: Callable[..., Any], tensordict: Any, kwargs: Any) -> Any:
+        fresh = inner(tensordict, kwargs)
+        return self._reset(fresh.empty() if tensordict is None else tensordict, fresh)
+
+    def _check_free(self) -> None:
+        if self.container is not None:
+            raise ValueError(
+                f"This {type(self).__name__} belongs to a {type(self.container).__name__} already. "
+                "Use its clone()."
+            )
+
+    def _attach(self, container: Any) -> None:
+        self._check_free()
+        self.__dict__["container"] = container  # not as a child module
+
+    def _env(self) -> Any:
+        owner = self.container
+        while isinstance(owner, Transform):
+            owner = owner.container
+        return owner
+
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *args: Any) -> None:
+        check_layout_version(self, metadata)
+        super()._load_from_state_dict(state, prefix, metadata, *args)
+
+    # Helpers.
+
     def _map(
-        self,
-        function: Callable[[Any], Any],
-        tensordict: TensorDictBase,
-        sources: list[NestedKey],
-        destinations: list[NestedKey],
+        self, function: Callable[[Any], Any], tensordict: TensorDictBase, sources: Any, targets: Any
     ) -> TensorDictBase:
         """Computes every result before writing any, so that an error changes nothing."""
-        results = [function(require(tensordict, key, self, "Check its keys.")) for key in sources]
-        for key, result in zip(destinations, results, strict=True):
+        results = [function(self._get(tensordict, key)) for key in sources]
+        for key, result in zip(targets, results, strict=True):
             tensordict.set(key, result)
         return tensordict
 
+    def _get(self, tensordict: TensorDictBase, key: NestedKey) -> Any:
+        return require(tensordict, key, self, "Check its keys, and the order of the transforms.")
 
-def _paired(ins: KeyList, outs: KeyList, suffix: str) -> tuple[list[NestedKey], list[NestedKey]]:
+    def _present(self, tensordict: TensorDictBase) -> list[tuple[NestedKey, NestedKey]]:
+        pairs = zip(self.in_keys, self.out_keys, strict=False)
+        return [pair for pair in pairs if tensordict.get(pair[0], None) is not None]
+
+    def _map_specs(self, specs: Composite) -> Composite:
+        pairs = zip(self.in_keys, self.out_keys, strict=False)
+        return specs.update({b: self._transform_spec(specs[a]) for a, b in pairs if a in specs})
+
+    def _map_input_specs(self, specs: Composite) -> Composite:
+        pairs = zip(self.in_keys_inv, self.out_keys_inv, strict=False)
+        return specs.update(
+            {b: self._inv_transform_spec(specs.pop(a)) for a, b in pairs if a in specs}
+        )
+
+    def _specs_at(self, side: Composite, keys: Sequence[NestedKey]) -> list[Any]:
+        """Finds keys in any part of the input or of the output spec."""
+        found = [next((part[key] for part in side.values() if key in part), side) for key in keys]
+        for key, spec in zip(keys, found, strict=True):
+            if spec is side:
+                raise KeyError(
+                    f"{type(self).__name__} needs the key {key!r}, but the environment before it has "
+                    f"only {[k for part in side.values() for k in part.keys(True, True)]}. Check its "
+                    "keys, and the order of the transforms."
+                )
+        return found
+
+    def _reset_mask(self, tensordict: TensorDictBase, key: NestedKey) -> Tensor | None:
+        """Returns the mask of a partial reset that governs an entry, if there is one."""
+        for group in self._groups:
+            if key_path(key)[: len(group)] == group:
+                return tensordict.get(in_group(group, "_reset"), None)
+        return None
+
+
+def paired(ins: KeyList, outs: KeyList, suffix: str = "") -> tuple[list[Any], list[Any]]:
     sources = as_keys(ins, f"in_keys{suffix}")
-    destinations = as_keys(sources if outs is None else outs, f"out_keys{suffix}")
-    if len(sources) != len(destinations):
+    targets = as_keys(sources if outs is None else outs, f"out_keys{suffix}")
+    if len(sources) != len(targets):
         raise ValueError(
-            f"in_keys{suffix}={sources} and out_keys{suffix}={destinations} differ in length. "
+            f"in_keys{suffix}={sources} and out_keys{suffix}={targets} differ in length. "
             "Give one output key for each input key."
         )
-    return sources, destinations
+    return sources, targets
+
+
+def check_negative(name: str, dim: int, allow_positive: bool = False) -> int:
+    if not isinstance(dim, int) or (dim >= 0 and not allow_positive):
+        raise ValueError(f"{name} must count from the end, to suit any batch shape, but is {dim}.")
+    return dim
+
+
+def prune(tree: Any, keys: Sequence[NestedKey]) -> Any:
+    """Removes keys from a tensordict or a composite spec, with the groups that they leave empty."""
+    for key in keys:
+        path = key_path(key)
+        tree.pop(path, None)
+        while (
+            (path := path[:-1]) and (group := tree.get(path, None)) is not None and group.is_empty()
+        ):
+            tree.pop(path)
+    return tree

@@ -2,7 +2,15 @@
 
 from tensordict import NestedKey
 
-from torchrl_modules_ref.data import Categorical, Composite, OneHot, TensorSpec
+from torchrl_modules_ref.data import (
+    Binary,
+    Categorical,
+    Composite,
+    MultiCategorical,
+    MultiOneHot,
+    OneHot,
+    TensorSpec,
+)
 
 ACTION_SPACES = ("categorical", "one_hot", "mult_one_hot")
 _SPELLINGS = {"multi_one_hot": "mult_one_hot", "onehot": "one_hot", "discrete": "categorical"}
@@ -26,8 +34,8 @@ def action_space_of(name: str | None, spec: TensorSpec | None = None) -> str:
     """Returns the encoding that a name or a spec stands for, and checks that the two agree."""
     of_spec = None
     if isinstance(spec, OneHot):
-        of_spec = "mult_one_hot" if hasattr(spec, "nvec") else "one_hot"
-    elif isinstance(spec, Categorical) and type(spec).__name__ == "Categorical":
+        of_spec = "mult_one_hot" if isinstance(spec, MultiOneHot) else "one_hot"
+    elif isinstance(spec, Categorical) and not isinstance(spec, Binary | MultiCategorical):
         of_spec = "categorical"
     elif spec is not None:
         raise TypeError(f"Q-values need a Categorical, OneHot or MultiOneHot spec, got {spec}.")

@@ -16,10 +16,10 @@ from torchrl_modules_ref._core.checks import (
 from torchrl_modules_ref._core.coefficients import ModuleWithCoefficients
 from torchrl_modules_ref._core.keys import STEP_KEYS, Keys, as_key, next_key, renamed
 from torchrl_modules_ref._core.modes import replaying
+from torchrl_modules_ref._core.recurrence.inputs import as_flag
 from torchrl_modules_ref.objectives._calls import takes_tensors
 from torchrl_modules_ref.objectives._evaluation import HeldOut, evaluate, next_states
 from torchrl_modules_ref.objectives._reduction import per_sample, standardize
-from torchrl_modules_ref.objectives.value._inputs import as_flag
 
 
 class ValueEstimatorBase(ModuleWithCoefficients):

@@ -6,14 +6,14 @@ Each ``vec_`` name is the same function as the name without it.
 import torch
 from torch import Tensor
 
-from torchrl_modules_ref.objectives.value._inputs import (
+from torchrl_modules_ref._core.recurrence.forms import solve, solve_one_step
+from torchrl_modules_ref._core.recurrence.inputs import (
     as_coefficient,
     as_flag,
     as_flags,
     as_time_dim,
     as_values,
 )
-from torchrl_modules_ref.objectives.value._recurrence import solve, solve_one_step
 
 __all__ = [
     "generalized_advantage_estimate",

@@ -73,9 +73,9 @@ def _suits_loop(*inputs: Coefficient | None) -> bool:
 
 @functools.cache
 def _kernels() -> Any:
-    from torchrl_modules_ref.objectives.value import _kernel  # numba is slow to import
+    from torchrl_modules_ref._core.recurrence import kernel  # numba is slow to import
 
-    return _kernel
+    return kernel
 
 
 def by_loop(

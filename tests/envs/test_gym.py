@@ -1,0 +1,197 @@
+import sys
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from gymnasium.utils.env_checker import data_equivalence
+from gymnasium.vector import AutoresetMode
+from tensordict import TensorDict
+
+from tests.steps import assert_same
+from torchrl_modules_ref.envs import (
+    ChessEnv,
+    DMControlEnv,
+    GymEnv,
+    GymWrapper,
+    SerialEnv,
+    check_env_specs,
+)
+
+SPACES = {
+    "box": spaces.Box(-1, 2, (2, 3)),
+    "scalar box": spaces.Box(-np.inf, np.inf, (), np.float64),
+    "discrete": spaces.Discrete(3, start=-5),
+    "multi-discrete": spaces.MultiDiscrete([2, 4], start=[1, 0]),
+    "multi-discrete grid": spaces.MultiDiscrete([[2, 3], [4, 5]]),
+    "multi-binary": spaces.MultiBinary([2, 3]),
+    "text": spaces.Text(5),
+    "like tuple": spaces.Tuple([spaces.Discrete(2), spaces.Discrete(2)]),
+    "mixed tuple": spaces.Tuple([spaces.Discrete(2), spaces.Box(0, 1, (2,)), spaces.Text(2)]),
+    "dict": spaces.Dict(a=spaces.Discrete(2), b=spaces.Dict(c=spaces.Box(0, 1, (1,)))),
+}
+
+
+class Echo(gymnasium.Env):
+    """Wants each observation back as the action, and pays 1 for it."""
+
+    render_mode = "rgb_array"
+
+    def __init__(self, space):
+        self.observation_space = self.action_space = space
+
+    def reset(self, seed=None, options=None):
+        self.last, self.age = self.observation_space.sample(), 0
+        return self.last, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        same = np.array_equal(*(spaces.flatten(self.action_space, x) for x in (action, self.last)))
+        self.last, self.age = self.observation_space.sample(), self.age + 1
+        return self.last, float(same), self.age == 3, False, {}
+
+    def render(self):
+        return np.full((2, 2, 3), self.age, np.uint8)[::-1]
+
+
+@pytest.mark.parametrize("space", SPACES.values(), ids=SPACES)
+@pytest.mark.parametrize("categorical", [False, True])
+@pytest.mark.parametrize("batching", ["single", "vector", "serial"])
+def test_every_space_goes_there_and_back(space, categorical, batching):
+    space.seed(0)
+    if batching == "vector":
+        env = GymWrapper(gymnasium.vector.SyncVectorEnv([lambda: Echo(space)] * 2), categorical)
+    else:
+        env = GymWrapper(Echo(space), categorical)
+        env = (
+            env
+            if batching == "single"
+            else SerialEnv(2, lambda: GymWrapper(Echo(space), categorical))
+        )
+    check_env_specs(env)
+
+    def echo(data):
+        return (
+            data if isinstance(space, spaces.Dict) else data.set("action", data.get("observation"))
+        )
+
+    assert env.rollout(5, echo, break_when_any_done=False)["next", "reward"].all()
+
+
+@pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1", "Blackjack-v1", "ALE/Pong-v5"])
+def test_trajectory_equals_the_raw_simulators(name):
+    env = GymEnv(name, categorical_action_encoding=True, max_episode_steps=14)
+    raw = gymnasium.make(name, max_episode_steps=14, **({"frameskip": 1} if "ALE" in name else {}))
+    key = env.observation_keys[0] if name != "Blackjack-v1" else "observation"
+    env.set_seed(3), raw.reset(seed=3)
+    steps, done = env.rollout(60, break_when_any_done=False), True
+
+    def plain(entry):
+        return entry.numpy() if isinstance(entry, torch.Tensor) else tuple(map(int, entry.values()))
+
+    for step in steps:
+        if done:
+            observation, _ = raw.reset()
+        assert data_equivalence(plain(step[key]), observation, exact=True)
+        observation, reward, terminated, truncated, _ = raw.step(step["action"].numpy()[()])
+        later, done = step["next"], terminated or truncated
+        assert data_equivalence(plain(later[key]), observation, exact=True)
+        assert later["reward"].item() == np.float32(reward)
+        assert [later[flag].item() for flag in ("done", "terminated", "truncated")] == [
+            done,
+            terminated,
+            truncated,
+        ]
+    assert steps["next", "done"].any()
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+@pytest.mark.parametrize("kind", ["sync", "async"])
+def test_vector_envs_keep_the_true_last_observation(mode, kind):
+    options = {"max_episode_steps": 15, "categorical_action_encoding": True}
+    env = GymEnv(
+        "CartPole-v1",
+        num_envs=3,
+        vectorization_mode=kind,
+        vector_kwargs={"autoreset_mode": mode},
+        **options,
+    )
+    env.set_seed(7)
+    steps = env.rollout(70, break_when_any_done=False)
+    assert steps["next", "terminated"].any()
+    assert steps["next", "truncated"].any()
+    for i, row in enumerate(steps):
+        single = GymEnv("CartPole-v1", **options)
+        single.set_seed(7 + i)
+        assert_same(row, single.rollout(70, actions=row["action"], break_when_any_done=False))
+    assert env.rollout(70, break_when_all_done=True)["next", "done"][:, -1].all()
+    env.close()
+
+
+def test_vector_env_that_ignores_reset_masks_is_refused():
+    with pytest.raises(ValueError, match="vectorization_mode='sync'"):
+        GymWrapper(gymnasium.make_vec("CartPole-v1", 2, vectorization_mode="vector_entry_point"))
+
+
+@pytest.mark.parametrize("only", [False, True])
+def test_rendered_pixels_and_frame_skip(only):
+    env = GymWrapper(Echo(spaces.Discrete(1)), from_pixels=True, pixels_only=only, frame_skip=2)
+    check_env_specs(env)
+    later = env.rollout(5)["next"]
+    assert (later["pixels"][:, 0, 0, 0].tolist(), later["reward"].tolist()) == ([2, 3], [[2], [1]])
+    assert ("observation" in later) != only
+
+
+def test_atari_skips_frames_natively():
+    env = GymEnv("ALE/Pong-v5", frame_skip=3)
+    assert env.rollout(2)["pixels"].shape == (2, 210, 160, 3)
+    assert env.unwrapped.ale.getEpisodeFrameNumber() == 6
+
+
+@pytest.mark.parametrize(
+    ("categorical", "action", "message"),
+    [
+        (False, 1, "one-hot vectors, not categorical"),
+        (False, [1, 1], "takes one-hot vectors"),
+        (False, [0.4, 0.6], "takes one-hot vectors"),
+        (True, [0, 1], "categorical integer indices, not one-hot"),
+        (True, 0.7, "categorical integer indices"),
+        (True, 2, "indices in range"),
+    ],
+)
+def test_wrong_encoding_is_refused_before_the_simulator_moves(categorical, action, message):
+    env = GymEnv("CartPole-v1", categorical_action_encoding=categorical)
+    data, state = env.reset().set("action", action), env.unwrapped.state.copy()
+    with pytest.raises(ValueError, match=message):
+        env.step(data)
+    assert "next" not in data
+    assert np.array_equal(env.unwrapped.state, state)
+
+
+def test_other_bad_input():
+    with pytest.raises(ValueError, match=r"no environment 'CartPol-v1'.*CartPole"):
+        GymEnv("CartPol-v1")
+    with pytest.raises(TypeError, match="frameskip"):
+        GymEnv("CartPole-v1", frameskip=2)
+    with pytest.raises(TypeError, match="GymEnv takes names"):
+        GymWrapper("CartPole-v1")
+    with pytest.raises(TypeError, match="has no spec"):
+        GymWrapper(Echo(spaces.Sequence(spaces.Discrete(2))))
+    with pytest.raises(gymnasium.error.ResetNeeded):
+        GymEnv("CartPole-v1").step(TensorDict(action=[1, 0]))
+
+
+@pytest.mark.parametrize(
+    ("module", "extra", "make"),
+    [
+        ("gymnasium", "gym", lambda: GymEnv("CartPole-v1")),
+        ("ale_py", "atari", lambda: GymEnv("ALE/Pong-v5")),
+        ("dm_control.suite", "dm-control", lambda: DMControlEnv("cheetah", "run")),
+        ("chess", "chess", ChessEnv),
+    ],
+)
+def test_missing_extra_is_named(monkeypatch, module, extra, make):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(ModuleNotFoundError, match=rf"\[{extra}\]"):
+        make()

@@ -1,0 +1,49 @@
+"""An example of each transform on the Ticker environment, for either package."""
+
+import torch
+
+CASES = {
+    "ActionMask": lambda p: p.ActionMask(),
+    "CatFrames": lambda p: p.CatFrames(3, -1, ["observation"]),
+    "CatFrames constant": lambda p: p.CatFrames(3, -3, ["image"], ["frames"], "constant", 2),
+    "CatTensors": lambda p: p.CatTensors(["wide", "observation"]),
+    "ClipTransform": lambda p: p.ClipTransform(
+        ["wide", "reward"], None, ["push"], low=-0.5, high=0.5
+    ),
+    "Compose": lambda p: p.Compose(
+        p.ToTensorImage(), p.GrayScale(), p.CatFrames(2, -3), p.StepCounter(2)
+    ),
+    "DoubleToFloat": lambda p: p.DoubleToFloat(),
+    "ExcludeTransform": lambda p: p.ExcludeTransform("pixels", "wide"),
+    "FlattenObservation": lambda p: p.FlattenObservation(-3, -2),
+    "FrameSkipTransform": lambda p: p.FrameSkipTransform(2),
+    "GrayScale": lambda p: p.GrayScale(["image"]),
+    "InitTracker": lambda p: p.InitTracker(),
+    "NoopResetEnv": lambda p: p.NoopResetEnv(1, random=False),
+    "ObservationNorm": lambda p: p.ObservationNorm(
+        torch.tensor([1.0, 2]), torch.tensor([-3.0, 4]), ["observation"], None, ["push"]
+    ),
+    "RenameTransform": lambda p: p.RenameTransform(
+        ["wide", "reward"], [("a", "b"), "pay"], ["push"], ["u"]
+    ),
+    "Resize": lambda p: p.Resize(3, 2, "bicubic", ["image"]),
+    "RewardClipping": lambda p: p.RewardClipping(1.5, 2.5),
+    "RewardScaling": lambda p: p.RewardScaling(1, 3, standard_normal=True),
+    "RewardSum": lambda p: p.RewardSum(),
+    "SelectTransform": lambda p: p.SelectTransform("observation"),
+    "SignTransform": lambda p: p.SignTransform(["observation", "reward"]),
+    "SqueezeTransform": lambda p: p.SqueezeTransform(-1, in_keys=["column"]),
+    "Stack": lambda p: p.Compose(
+        p.SqueezeTransform(-1, in_keys=["column"]),
+        p.ClipTransform(["column"], low=-0.5, high=0.5),
+        p.Stack(["observation", "column"], "both"),
+    ),
+    "StepCounter": lambda p: p.StepCounter(2),
+    "TensorDictPrimer": lambda p: p.TensorDictPrimer(h=p.Unbounded(5), default_value=2.0),
+    "ToTensorImage": lambda p: p.ToTensorImage(),
+    "UnaryTransform": lambda p: p.UnaryTransform(["observation"], ["cubed"], fn=lambda x: x**3),
+    "UnsqueezeTransform": lambda p: p.UnsqueezeTransform(
+        -2, in_keys=["observation"], in_keys_inv=["push"]
+    ),
+    "VecNorm": lambda p: p.VecNorm(decay=0.9),
+}

@@ -1,0 +1,157 @@
+"""Tensordicts as plain dictionaries, for the loops that run once per step.
+
+``TensorDict.set`` checks shapes and devices at a cost near that of a simulator's step. These
+functions skip the checks, for entries whose shapes are known, and are the only ones that touch a
+tensordict's private parts.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from tensordict import NestedKey, NonTensorData, NonTensorStack, TensorDict, TensorDictBase
+from tensordict import lazy_stack as _lazy_stack
+from tensordict.utils import expand_as_right, is_non_tensor
+from torch import Tensor
+
+from torchrl_modules_ref._core.keys import key_path
+
+# Nested keys as a tree of dictionaries, in which None marks a whole entry.
+KeyTree = dict[str, Any]
+
+
+def entries(tensordict: TensorDictBase) -> dict[str, Any]:
+    """Returns the top-level entries. Do not change the result."""
+    return tensordict._tensordict if type(tensordict) is TensorDict else dict(tensordict.items())
+
+
+def wrap(values: dict[str, Any], batch_size: torch.Size, device: Any = None) -> TensorDict:
+    """Makes a tensordict of entries that already fit its batch size and device."""
+    return TensorDict._new_unsafe(values, batch_size, device, nested=False)
+
+
+def wrap_like(values: dict[str, Any], model: TensorDictBase) -> TensorDict:
+    names = model._td_dim_names if type(model) is TensorDict else None
+    return TensorDict._new_unsafe(values, model.batch_size, model.device, names, nested=False)
+
+
+def look_up(tensordict: TensorDictBase, key: NestedKey) -> Any:
+    """Returns an entry, or ``None``."""
+    if type(key) is str and type(tensordict) is TensorDict:
+        return tensordict._tensordict.get(key)
+    return tensordict.get(key, None)
+
+
+def put(tensordict: TensorDictBase, key: NestedKey, value: Any) -> None:
+    """Sets a tensor or a tensordict that already fits the batch size."""
+    if (
+        type(key) is str
+        and type(tensordict) is TensorDict
+        and not (tensordict._is_locked or tensordict._device or tensordict._td_dim_names)
+    ):
+        tensordict._tensordict[key] = value
+    else:
+        tensordict.set(key, value)
+
+
+def is_nested(value: Any) -> bool:
+    if type(value) is TensorDict:
+        return True
+    return isinstance(value, TensorDictBase) and not is_non_tensor(value)
+
+
+def is_short_column(tensor: Tensor) -> bool:
+    """Whether a tensor is ``[1]`` or ``[n, 1]`` on the CPU, and is read fastest as a list."""
+    return tensor.is_cpu and tensor.ndim <= 2 and tensor.shape[-1:] == (1,) and tensor.numel() <= 64
+
+
+def any_true(flags: Tensor) -> bool:
+    if flags.numel() == 1:
+        return bool(flags)
+    return [True] in flags.tolist() if is_short_column(flags) else bool(flags.any())
+
+
+def key_tree(keys: Iterable[NestedKey]) -> KeyTree:
+    tree: KeyTree = {}
+    for key in keys:
+        *parents, name = key_path(key)
+        node: Any = tree
+        for parent in parents:
+            node = None if node is None else node.setdefault(parent, {})
+        if node is not None:
+            node[name] = None
+    return tree
+
+
+def stack(items: Sequence[Any], dim: int) -> Any:
+    """Stacks entries into new memory. Tensordicts whose keys or shapes differ stack lazily."""
+    first = items[0]
+    if isinstance(first, Tensor):
+        return torch.stack(tuple(items), dim)
+    if not is_nested(first):
+        return NonTensorStack(*items, stack_dim=dim)
+    rows = [entries(item) for item in items]
+    try:
+        if len(set(map(len, rows))) == 1:
+            columns = {name: stack([row[name] for row in rows], dim) for name in rows[0]}
+            size = first.batch_size
+            return wrap(columns, torch.Size((*size[:dim], len(rows), *size[dim:])), first.device)
+    except (KeyError, RuntimeError):
+        pass
+    return _lazy_stack([item.clone() for item in items], dim)
+
+
+def unbind(tensordict: TensorDictBase, only: KeyTree | None = None) -> list[TensorDict]:
+    """Splits the first batch dimension, keeping ``only`` some keys if that is given."""
+    size = tensordict.batch_size
+    rows: list[dict[str, Any]] = [{} for _ in range(size[0])]
+    for name, value in entries(tensordict).items():
+        if only is None or name in only:
+            parts = unbind(value, only and only[name]) if is_nested(value) else value.unbind(0)
+            for row, part in zip(rows, parts, strict=True):
+                row[name] = part
+    size, device = size[1:], tensordict.device
+    return [wrap(row, size, device) for row in rows]
+
+
+def rows_of(mask: Tensor, value: Any) -> Tensor:
+    """Reduces a mask to the leading dimensions that it shares with ``value``."""
+    while mask.shape != value.shape[: mask.ndim]:
+        mask = mask.any(-1)
+    return mask
+
+
+def choose(mask: Tensor, new: Any, old: Any) -> Any:
+    """Takes ``new`` in the rows where ``mask`` holds, and elsewhere ``old``, or zeros for None."""
+    if is_nested(new):
+        kept = {} if old is None else entries(old)
+        return wrap_like({k: choose(mask, x, kept.get(k)) for k, x in entries(new).items()}, new)
+    mask = rows_of(mask, new)
+    if isinstance(new, Tensor):
+        mask = mask.view(*mask.shape, *[1] * (new.ndim - mask.ndim))
+        return torch.where(mask, new, torch.zeros_like(new) if old is None else old)
+    flags = expand_as_right(mask, torch.empty(new.shape)).flatten().tolist()
+    others = [None] * len(flags) if old is None else objects(old)
+    picks = zip(flags, objects(new), others, strict=True)
+    return from_objects([a if flag else b for flag, a, b in picks], new.shape)
+
+
+def objects(entry: Any) -> list[Any]:
+    """Lists the Python objects of a non-tensor entry, one for each batch element, in row order."""
+    if not isinstance(entry, NonTensorStack):
+        return [entry.data] * math.prod(entry.batch_size)
+    parts = entry.tensordicts if entry.stack_dim == 0 else entry.unbind(0)
+    if entry.ndim == 1:
+        return [part.data for part in parts]
+    return [item for part in parts for item in objects(part)]
+
+
+def from_objects(items: Sequence[Any], shape: Sequence[int]) -> Any:
+    """Undoes :func:`objects`."""
+    if not shape or not items:
+        return NonTensorData(items[0] if items else None, batch_size=shape)
+    step = len(items) // shape[0]
+    return NonTensorStack(
+        *(from_objects(items[i : i + step], shape[1:]) for i in range(0, len(items), step))
+    )

@@ -1,0 +1,1 @@
+"""The backward recurrence that the value functions and some transforms share."""

@@ -1,0 +1,125 @@
+"""What the serial and the parallel batch share."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+
+from torchrl_modules_ref._core.checks import check_positive_int
+from torchrl_modules_ref._core.entries import entries, key_tree, stack, unbind
+from torchrl_modules_ref._core.keys import next_key
+from torchrl_modules_ref.data.specs.derived import stack_specs
+from torchrl_modules_ref.envs.base import EnvBase
+from torchrl_modules_ref.envs.batched.creator import EnvCreator
+from torchrl_modules_ref.envs.batched.member import Member
+from torchrl_modules_ref.envs.spec_access import INPUTS, OUTPUTS
+
+Factories = Callable[..., EnvBase] | Sequence[Callable[..., EnvBase]]
+FactoryKwargs = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
+
+
+def member_factories(count: int, functions: Any, kwargs: Any) -> list[Callable[[], Member]]:
+    count = check_positive_int("num_workers", count)
+    functions, kwargs = (x if isinstance(x, Sequence) else [x] * count for x in (functions, kwargs))
+    for name, given in (("create_env_fn", functions), ("create_env_kwargs", kwargs)):
+        if len(given) != count:
+            raise ValueError(f"num_workers={count}, but {name} has {len(given)} entries.")
+    seeds = torch.randint(2**62, (count,), device="cpu").tolist()
+    return [
+        partial(Member, EnvCreator(function, arguments), seed)
+        for function, arguments, seed in zip(functions, kwargs, seeds, strict=True)
+    ]
+
+
+class BatchedEnv(EnvBase):
+    """Environments stacked along a new first dimension. A subclass says how to reach them."""
+
+    def _adopt(self, count: int, device: Any) -> None:
+        """Takes the specs from the members, once they exist."""
+        self.num_workers = count
+        members = self._ask_all("describe")
+        specs = stack_specs([member["specs"] for member in members], 0)
+        devices = {member["device"] for member in members}
+        if device is None and len(devices) > 1:
+            raise ValueError(f"The environments are on {devices}. Pass a device for the batch.")
+        self.batch_size = specs.shape
+        for side, parts in (("input_spec", INPUTS), ("output_spec", OUTPUTS)):
+            for part in parts:
+                self._set_part(part, specs[side, f"full_{part}_spec"])
+        if (device := devices.pop() if device is None else device) is not None:
+            self.to(device)
+        self._masks = members[0]["masks"]
+        self._allow_done_after_reset = any(m["allow_done_after_reset"] for m in members)
+        # A recurrent policy leaves its next state under "next", for a primer in the member.
+        sent = [*self.action_keys, *self.state_keys, *map(next_key, self.state_keys)]
+        narrow = all(member["reads_only_inputs"] for member in members)
+        self._sent = key_tree([*sent, "_step", *self.reset_keys]) if narrow else None
+
+    def _ask(self, method: str, arguments: dict[int, tuple[Any, ...]]) -> dict[int, Any]:
+        """Calls a method of some members, each with its own arguments."""
+        raise NotImplementedError
+
+    def _exchange(self, method: str, arguments: dict[int, tuple[Any, ...]]) -> dict[int, Any]:
+        """Like ``_ask``, for ``step`` and ``reset``. The results last until the next call."""
+        return self._ask(method, arguments)
+
+    def _ask_all(self, method: str, *args: Any) -> list[Any]:
+        return list(self._ask(method, dict.fromkeys(range(self.num_workers), args)).values())
+
+    def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
+        """Seeds each environment with the seed that the one before returns, and seeds torch."""
+        if seed is not None:
+            torch.manual_seed(seed)
+        for i in range(self.num_workers):
+            seed = self._ask("invoke", {i: ("set_seed", (seed, static_seed), {})})[i]
+        return seed
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or "num_workers" not in vars(self) or self.is_closed:
+                raise
+        kinds, values = zip(*self._ask_all("look_up", name), strict=True)
+        if "missing" in kinds:
+            raise AttributeError(f"Neither {type(self).__name__} nor its members have {name!r}.")
+        if "method" in kinds:
+            return lambda *args, **kwargs: self._ask_all("invoke", name, args, kwargs)
+        return list(values)
+
+    def _action_masks(self) -> dict[NestedKey, NestedKey]:
+        return self._masks
+
+    def _reads_only_inputs(self) -> bool:
+        return self._sent is not None
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        rows, mask = unbind(tensordict, self._sent), entries(tensordict).get("_step")
+        active = self._active([] if mask is None else [mask])
+        return self._gathered("step", {i: (rows[i],) for i in active})
+
+    def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
+        if tensordict is None:
+            return self._gathered("reset", dict.fromkeys(range(self.num_workers), (None, kwargs)))
+        rows = unbind(tensordict, None if kwargs else self._sent)
+        masks = [tensordict.get(key, None) for _, key, _ in self._layout().resets]
+        active = self._active([] if any(mask is None for mask in masks) else masks)
+        return self._gathered("reset", {i: (rows[i], kwargs) for i in active})
+
+    def _active(self, masks: list[torch.Tensor]) -> Sequence[int]:
+        if not masks:
+            return range(self.num_workers)
+        rows = [mask.reshape(self.num_workers, -1).tolist() for mask in masks]
+        return [i for i in range(self.num_workers) if any(any(row[i]) for row in rows)]
+
+    def _gathered(self, method: str, arguments: dict[int, tuple[Any, ...]]) -> TensorDictBase:
+        if self.is_closed:
+            raise RuntimeError(f"This {type(self).__name__} is closed. Make a new one.")
+        if not arguments:
+            zeros = self.fake_tensordict()["next"]
+            return zeros if method == "step" else zeros.exclude(*self.reward_keys)
+        results = self._exchange(method, arguments)
+        filler = next(iter(results.values()))  # the caller puts back the rows that sat out
+        return stack([results.get(i, filler) for i in range(self.num_workers)], 0)

@@ -1,0 +1,102 @@
+"""A batch of environments in this process."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+
+from torchrl_modules_ref._core.entries import entries
+from torchrl_modules_ref.data.specs.base import Device
+from torchrl_modules_ref.envs.batched.base import (
+    BatchedEnv,
+    Factories,
+    FactoryKwargs,
+    member_factories,
+)
+from torchrl_modules_ref.envs.batched.member import Member
+from torchrl_modules_ref.envs.simulators.arrays import ArrayEnv, from_arrays, stack_arrays
+
+
+class SerialEnv(BatchedEnv):
+    """Several environments as one, stepped in turn in this process.
+
+    Each has its own state of torch's CPU generator, as it would in a :class:`ParallelEnv`, so the
+    same seed gives the same data from both. An attribute of the environments gives a list.
+
+    Args:
+        num_workers: The number of environments.
+        create_env_fn: Makes an environment, or a list with a function for each.
+        create_env_kwargs: Its arguments, or a list with the arguments for each.
+        device: The device of the batch. Defaults to the environments'.
+
+    Keys:
+        Those of one environment, with ``num_workers`` in front of each shape.
+
+    Examples:
+        >>> from torchrl_modules_ref.envs import PendulumEnv, SerialEnv, StepCounter
+        >>> def make(limit):
+        ...     return PendulumEnv().append_transform(StepCounter(limit))
+        >>> env = SerialEnv(2, make, create_env_kwargs=[{"limit": 2}, {"limit": 3}])
+        >>> env.rollout(5, break_when_any_done=False)["step_count"].squeeze(-1).tolist()
+        [[0, 1, 0, 1, 0], [0, 1, 2, 0, 1]]
+    """
+
+    def __init__(
+        self,
+        num_workers: int,
+        create_env_fn: Factories,
+        *,
+        create_env_kwargs: FactoryKwargs = None,
+        device: Device | None = None,
+    ) -> None:
+        super().__init__()
+        factories = member_factories(num_workers, create_env_fn, create_env_kwargs)
+        self._members: list[Member] = []
+        self._random_states: list[torch.Tensor] = []
+        with contextlib.ExitStack() as on_failure, _keeping_random_state():
+            for factory in factories:
+                self._members.append(on_failure.enter_context(contextlib.closing(factory())))
+                self._random_states.append(torch.get_rng_state())
+            self._adopt(len(factories), device)
+            on_failure.pop_all()
+        for i, member in enumerate(self._members):
+            self._modules[f"worker{i}"] = member.env
+        self._all_arrays = all(isinstance(m.env, ArrayEnv) and m.env._ours for m in self._members)
+
+    def _close(self) -> None:
+        for member in self._members:
+            member.close()
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        return super()._apply(fn, recurse=False)  # the members stay where they were made
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        given = entries(tensordict)
+        if not self._all_arrays or "_step" in given or self.is_closed:
+            return super()._step(tensordict)
+        columns = {name: given[name].unbind(0) for name in self._sent or () if name in given}
+        arrays = [
+            member.env._step_arrays({name: column[i] for name, column in columns.items()})
+            for i, member in enumerate(self._members)
+        ]
+        return from_arrays(stack_arrays(arrays), self._batch_size)
+
+    def _ask(self, method: str, arguments: dict[int, tuple[Any, ...]]) -> dict[int, Any]:
+        results, generator, states = {}, torch.default_generator, self._random_states
+        with _keeping_random_state():
+            for i, args in arguments.items():
+                generator.set_state(states[i])
+                results[i] = getattr(self._members[i], method)(*args)
+                states[i] = generator.get_state()
+        return results
+
+
+@contextlib.contextmanager
+def _keeping_random_state() -> Iterator[None]:
+    state = torch.default_generator.get_state()
+    try:
+        yield
+    finally:
+        torch.default_generator.set_state(state)

@@ -1,0 +1,78 @@
+"""Passes tensordicts between processes through one block of shared memory."""
+
+import math
+import os
+from multiprocessing.shared_memory import SharedMemory
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from torchrl_modules_ref._core.entries import entries, is_nested, wrap
+
+# The shape and dtype of each tensor that has a place, by its path.
+Places = dict[tuple[str, ...], tuple[torch.Size, torch.dtype]]
+ALIGNMENT = 64
+
+
+class Mailboxes:
+    """For each worker, a place for every tensor that the specs foresee.
+
+    What goes through the pipe is a note: the tensordict's structure, with ``None`` for each tensor
+    that lies in its place. Strings, and tensors that have no place, travel in the note.
+    """
+
+    def __init__(self, places: Places, count: int, name: str | None = None) -> None:
+        sizes = {path: math.prod(shape) * dtype.itemsize for path, (shape, dtype) in places.items()}
+        total = max(count * sum(size + -size % ALIGNMENT for size in sizes.values()), 1)
+        self.memory = SharedMemory(name, create=name is None, size=total)
+        if name is None:
+            _reserve(self.memory, total)
+        block = torch.frombuffer(self.memory.buf, dtype=torch.uint8)
+        self._boxes: list[dict[tuple[str, ...], Tensor]] = [{} for _ in range(count)]
+        start = 0
+        for box in self._boxes:
+            for path, (shape, dtype) in places.items():
+                box[path] = block[start : start + sizes[path]].view(dtype).view(shape)
+                start += sizes[path] + -sizes[path] % ALIGNMENT
+
+    def write(self, worker: int, tensordict: TensorDictBase, path: tuple[str, ...]) -> Any:
+        """Copies tensors to their places under ``path``, and returns the note."""
+        box, note = self._boxes[worker], {}
+        for name, value in entries(tensordict).items():
+            if isinstance(value, Tensor):
+                value = value.detach() if value.requires_grad else value
+                place = box.get((*path, name))
+                if place is not None and place.shape == value.shape and place.dtype == value.dtype:
+                    place.copy_(value)
+                    value = None
+                else:
+                    value = value.to("cpu", copy=True)  # a view would pickle its whole storage
+            elif is_nested(value):
+                value = self.write(worker, value, (*path, name))
+            note[name] = value
+        return tuple(tensordict.batch_size), note
+
+    def read(self, worker: int, note: Any, path: tuple[str, ...], copy: bool) -> TensorDictBase:
+        """Rebuilds a tensordict. Unless copied, it lasts only until the next write."""
+        box, (batch_size, values) = self._boxes[worker], note
+        for name, value in values.items():
+            if value is None:
+                values[name] = box[(*path, name)].clone() if copy else box[(*path, name)]
+            elif type(value) is tuple:
+                values[name] = self.read(worker, value, (*path, name), copy)
+        return wrap(values, torch.Size(batch_size))
+
+
+def _reserve(memory: Any, size: int) -> None:
+    """Claims the pages now, because running out later would be a bus error."""
+    if hasattr(os, "posix_fallocate"):
+        try:
+            os.posix_fallocate(memory._fd, 0, size)
+        except OSError as error:
+            memory.unlink()
+            raise OSError(
+                f"There is no room for {size:,} bytes of shared memory. Enlarge it (in Docker, with "
+                "--shm-size), or use SerialEnv."
+            ) from error

@@ -1,0 +1,125 @@
+"""Compares what an environment does with what its specs say."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from torchrl_modules_ref._core.checks import leaf_keys
+from torchrl_modules_ref.data import Composite, NonTensor, Unbounded
+from torchrl_modules_ref.data.specs.derived import spec_of
+from torchrl_modules_ref.envs.base import EnvBase
+
+STEPS = 5
+
+
+def check_env_specs(
+    env: EnvBase,
+    return_contiguous: bool | None = None,
+    check_dtype: bool = True,
+    seed: int | None = None,
+    tensordict: TensorDictBase | None = None,
+    break_when_any_done: bool | None = None,
+) -> None:
+    """Resets and takes five random steps, and raises an ``AssertionError`` listing every mismatch.
+
+    It compares keys, shapes, dtypes, devices and bounds with the specs.
+
+    Args:
+        env: The environment.
+        return_contiguous: A speed hint without effect: each step is checked by itself.
+        check_dtype: Whether dtypes must match.
+        seed: A seed for the environment. torch's own random state is put back afterwards.
+        tensordict: The input of the reset.
+        break_when_any_done: Whether to stop at the end of an episode, or else reset and go on.
+
+    Examples:
+        >>> from torchrl_modules_ref.data import Unbounded
+        >>> from torchrl_modules_ref.envs import PendulumEnv, check_env_specs
+        >>> env = PendulumEnv()
+        >>> check_env_specs(env)
+        >>> env.reward_spec = Unbounded(3)
+        >>> check_env_specs(env)
+        Traceback (most recent call last):
+        AssertionError: PendulumEnv does not match its specs:
+        - after step(), 'reward' has shape [1], but its spec has [3]
+    """
+    found: dict[str, None] = {}
+    with torch.random.fork_rng(devices=[]):
+        if seed is not None:
+            env.set_seed(seed)
+        data = env.reset(None if tensordict is None else tensordict.copy())
+        given = set() if tensordict is None else set(leaf_keys(tensordict))
+        found |= dict.fromkeys(_mismatches(env, data, "reset", check_dtype, given))
+        for _ in range(STEPS):
+            try:
+                step = env.rand_step(data)
+                found |= dict.fromkeys(_mismatches(env, step["next"], "step", check_dtype, set()))
+                if found or (break_when_any_done and env.any_done(step["next"])):
+                    break
+                data = env.maybe_reset(env.step_mdp(step))
+            except Exception:
+                if not found:  # or else the mismatch is the likely cause, and the better message
+                    raise
+                break
+    if found:
+        lines = "".join(f"\n- {line}" for line in found)
+        raise AssertionError(f"{type(env).__name__} does not match its specs:{lines}")
+
+
+def _mismatches(
+    env: EnvBase, data: TensorDictBase, method: str, check_dtype: bool, given: set[Any]
+) -> Iterator[str]:
+    parts = ["observation", "done", *(["reward"] if method == "step" else [])]
+    required = dict(item for part in parts for item in env._part(part).items(True, True))
+    specs = dict(env.state_spec.items(True, True)) | required
+    extra = data.shape[: data.ndim - len(env.batch_size)]
+    start = f"after {method}(),"
+    for key in leaf_keys(data):
+        if key not in specs and key not in given:
+            yield f"{start} {key!r} has no spec"
+    for key, spec in specs.items():
+        value = data.get(key, None)
+        if value is None:
+            if key in required:
+                yield f"{start} {key!r} is missing"
+        elif spec is not None and (fault := _fault(value, spec, extra, check_dtype)):
+            yield f"{start} {key!r} {fault}"
+
+
+def _fault(value: Any, spec: Any, extra: torch.Size, check_dtype: bool) -> str | None:
+    if isinstance(value, Tensor) and not isinstance(spec, NonTensor):
+        if value.shape != extra + spec.shape:
+            return f"has shape {list(value.shape)}, but its spec has {list(extra + spec.shape)}"
+        if check_dtype and value.dtype != spec.dtype:
+            return f"has dtype {value.dtype}, but its spec has {spec.dtype}"
+        if value.device != spec.device:
+            return f"is on {value.device}, but its spec is on {spec.device}"
+        value = value.to(spec.dtype)
+    mismatch = spec._mismatch(value)
+    return mismatch and f"does not fit: {mismatch}"
+
+
+def make_composite_from_td(
+    data: TensorDictBase, *, unsqueeze_null_shapes: bool = True
+) -> Composite:
+    """Makes an unbounded spec for each entry of a tensordict.
+
+    Args:
+        data: The tensordict.
+        unsqueeze_null_shapes: Whether a tensor of shape ``()`` gets a spec of shape ``(1,)``.
+
+    Examples:
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> from torchrl_modules_ref.envs import make_composite_from_td
+        >>> make_composite_from_td(TensorDict(arm={"angles": torch.ones(3)}))["arm", "angles"]
+        Unbounded(shape=(3,), dtype=torch.float32)
+    """
+    composite = spec_of(data)
+    for key, spec in composite.items(True, True) if unsqueeze_null_shapes else ():
+        if isinstance(spec, Unbounded) and not spec.ndim:
+            composite[key] = spec.unsqueeze(0)
+    return composite

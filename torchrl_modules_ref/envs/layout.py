@@ -1,0 +1,154 @@
+"""What a step reads and writes, worked out once from the specs."""
+
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor
+
+from torchrl_modules_ref._core.checks import require
+from torchrl_modules_ref._core.entries import any_true, choose, entries, key_tree, look_up, put
+from torchrl_modules_ref._core.keys import as_key, key_path
+from torchrl_modules_ref.data import Categorical, Composite, NonTensor, OneHot
+
+FLAGS = ("done", "terminated", "truncated")
+
+
+def in_group(group: tuple[str, ...], name: NestedKey) -> NestedKey:
+    return as_key((*group, name))
+
+
+def done_groups(done_spec: Composite) -> list[tuple[str, ...]]:
+    """Lists the places that have done flags: ``()`` for the root, and groups of agents."""
+    return list(dict.fromkeys(key_path(key)[:-1] for key in done_spec.keys(True, True)))
+
+
+def reset_groups(done_spec: Composite) -> list[tuple[str, ...]]:
+    """Lists the outermost places with done flags. Only those end an episode."""
+    groups = done_groups(done_spec)
+    return [g for g in groups if not any(g[:depth] in groups for depth in range(len(g)))]
+
+
+def complete_done_spec(spec: Composite) -> Composite:
+    """Gives every group of flags a ``done`` and a ``terminated``."""
+    if spec.is_empty():
+        spec["done"] = Categorical(2, (*spec.shape, 1), spec.device, torch.bool)
+    for key, flag in spec.items(True, True):
+        for name in ("done", "terminated"):
+            if (sibling := in_group(key_path(key)[:-1], name)) not in spec:
+                spec[sibling] = flag.clone()
+    return spec
+
+
+class Layout:
+    """The keys and shapes of an environment's steps. It is stale once a spec has changed."""
+
+    def __init__(self, inputs: Composite, outputs: Composite) -> None:
+        self.stale = False
+        for root in (inputs, outputs):
+            for spec in (root, *root.values(include_nested=True)):
+                if isinstance(spec, Composite):
+                    spec._watcher = self
+        self.batch_dims = inputs.ndim
+        self.actions = inputs["full_action_spec"].items(True, True)
+        self.rewards = outputs["full_reward_spec"].items(True, True)
+        done_spec = outputs["full_done_spec"]
+        self.flags = done_spec.items(True, True)
+        self.groups = [
+            (group, {key_path(k)[-1]: s for k, s in self.flags if key_path(k)[:-1] == group})
+            for group in done_groups(done_spec)
+        ]
+        # For each place that can be reset: its path, its mask's key, and the flags that end it.
+        self.resets = [
+            (
+                g,
+                in_group(g, "_reset"),
+                [in_group(g, name) for name in flags if name != "terminated"],
+            )
+            for g, flags in self.groups
+            if g in reset_groups(done_spec)
+        ]
+        masks = [key for _, key, _ in self.resets]
+        rewards = [key for key, _ in self.rewards if key not in inputs["full_state_spec"]]
+        self.not_carried = key_tree(["next", "_step", *masks, *rewards])
+
+    def check_actions(self, tensordict: TensorDictBase, env: object) -> None:
+        """Refuses an action of the wrong shape or encoding."""
+        batch = tensordict.batch_size
+        for key, spec in self.actions:
+            action = require(tensordict, key, env, "Have the policy write it.")
+            if spec is None or type(spec) is NonTensor:
+                continue
+            shape = spec.shape
+            if len(batch) != self.batch_dims:
+                shape = batch + shape[self.batch_dims :]
+            if not isinstance(action, Tensor):
+                raise TypeError(
+                    f"{key!r} must be a tensor for {spec}, got {type(action).__name__}."
+                )
+            if action.shape != shape or (
+                isinstance(spec, Categorical)
+                and action.is_floating_point() > spec.dtype.is_floating_point
+            ):
+                hint = ""
+                if isinstance(spec, OneHot):
+                    hint = " It takes one-hot vectors, not categorical indices: see spec.encode()."
+                elif isinstance(spec, Categorical):
+                    hint = " It takes categorical integer indices, not one-hot vectors or scores."
+                raise ValueError(
+                    f"{key!r} is {action.dtype} of shape {list(action.shape)}, but "
+                    f"{type(env).__name__} needs shape {list(shape)}, for {spec}.{hint}"
+                )
+
+    def complete_flags(self, out: TensorDictBase) -> None:
+        """Derives the flags that an environment left out from those that it gave."""
+        for group, specs in self.groups:
+            flags = out.get(group, None) if group else out
+            given = {} if flags is None else entries(flags)
+            if specs.keys() <= given.keys():
+                continue
+            zero = specs["done"].zero(out.shape[: out.ndim - self.batch_dims])
+            done, terminated, truncated = (given.get(name, zero) for name in FLAGS)
+            derived = {
+                "done": terminated | truncated,
+                "terminated": done & ~truncated,
+                "truncated": done & ~terminated if "terminated" in given else zero.clone(),
+            }
+            for name in specs.keys() - given.keys():
+                out.set((*group, name), derived.get(name, zero.clone()))
+
+    def shape_signals(self, out: TensorDictBase) -> None:
+        """Gives rewards and flags the last dimension of 1 that people tend to leave off."""
+        for key, spec in (*self.rewards, *self.flags):
+            value, shape = out.get(key, None), out.shape + spec.shape[self.batch_dims :]
+            if value is not None and (*value.shape, 1) == shape:
+                out.set(key, value.unsqueeze(-1))
+
+    def ended(self, tensordict: TensorDictBase) -> dict[NestedKey, Tensor]:
+        """Returns the reset masks that the flags call for, or nothing if no episode has ended."""
+        masks, found = {}, False
+        for _, key, flag_keys in self.resets:
+            mask = None
+            for flag_key in flag_keys:
+                flag = look_up(tensordict, flag_key)
+                if flag is not None and not flag.is_meta and any_true(flag):
+                    mask, found = flag if mask is None else mask | flag, True
+            masks[key] = mask
+        if not found:
+            return {}
+        return {
+            key: torch.zeros_like(tensordict.get(flag_keys[0])) if mask is None else mask
+            for (_, key, flag_keys), mask in zip(self.resets, masks.values(), strict=True)
+        }
+
+    def keep_unreset(self, fresh: Any, old: TensorDictBase, masks: dict[NestedKey, Tensor]) -> Any:
+        """Returns ``fresh``, with the old entries in the rows that were not reset."""
+        for group, key, _ in self.resets:
+            if (mask := masks.get(key)) is None:
+                continue
+            if not group:
+                return choose(mask, fresh, old)
+            put(fresh, as_key(group), choose(mask, fresh.get(group), old.get(group, None)))
+        # Entries outside every group belong to the rows in which anything was reset.
+        rows = torch.stack([mask.reshape(*fresh.shape, -1).any(-1) for mask in masks.values()])
+        return choose(rows.any(0), fresh, old) if len(masks) == len(self.resets) else fresh

@@ -1,0 +1,91 @@
+"""From the end of one step to the start of the next."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tensordict import LazyStackedTensorDict, NestedKey, TensorDictBase, lazy_stack
+from torch import Tensor
+
+from torchrl_modules_ref._core.checks import require
+from torchrl_modules_ref._core.entries import KeyTree, entries, is_nested, key_tree, wrap_like
+
+NOTHING: KeyTree = {}
+
+
+def step_mdp(
+    tensordict: TensorDictBase,
+    next_tensordict: TensorDictBase | None = None,
+    keep_other: bool = True,
+    exclude_reward: bool = True,
+    exclude_done: bool = False,
+    exclude_action: bool = True,
+    reward_keys: NestedKey | Sequence[NestedKey] = "reward",
+    done_keys: NestedKey | Sequence[NestedKey] = "done",
+    action_keys: NestedKey | Sequence[NestedKey] = "action",
+) -> TensorDictBase:
+    """Starts the next step: returns a new tensordict with the ``"next"`` entries at its root.
+
+    It shares its tensors with ``tensordict``, which is left as it was.
+
+    Args:
+        tensordict: A finished step.
+        next_tensordict: A tensordict to write into and return, in place of a new one.
+        keep_other: Whether to carry over the root entries that ``"next"`` does not have.
+        exclude_reward: Whether to leave out the rewards.
+        exclude_done: Whether to leave out the done flags.
+        exclude_action: Whether to leave out the actions.
+        reward_keys: The key of the reward, or a list of keys.
+        done_keys: The key of the done flag, or a list of keys.
+        action_keys: The key of the action, or a list of keys.
+
+    Examples:
+        >>> from tensordict import TensorDict
+        >>> from torchrl_modules_ref.envs import step_mdp
+        >>> step = TensorDict(x=1, goal=9, action=0, next={"x": 2, "reward": 5})
+        >>> step_mdp(step).to_dict()
+        {'x': tensor(2), 'goal': tensor(9)}
+    """
+    if isinstance(tensordict, LazyStackedTensorDict) and next_tensordict is None:
+        options = (keep_other, exclude_reward, exclude_done, exclude_action)
+        keys = (reward_keys, done_keys, action_keys)
+        steps = [step_mdp(row, None, *options, *keys) for row in tensordict.tensordicts]
+        return lazy_stack(steps, tensordict.stack_dim)
+    later = entries(tensordict).get("next")
+    if later is None:
+        require(tensordict, "next", "step_mdp", "Call env.step() first.")
+    dropped: list[NestedKey] = ["next"]
+    for exclude, these in (
+        (exclude_reward, reward_keys),
+        (exclude_done, done_keys),
+        (exclude_action, action_keys),
+    ):
+        if exclude:
+            dropped += _listed(these)
+    kept = None if keep_other else key_tree(() if exclude_action else _listed(action_keys))
+    out = advance(tensordict, later, key_tree(dropped), kept)
+    return out if next_tensordict is None else next_tensordict.update(out)
+
+
+def _listed(keys: Any) -> Sequence[NestedKey]:
+    return [keys] if isinstance(keys, str | tuple) else keys
+
+
+def advance(root: Any, later: Any, dropped: KeyTree, kept: KeyTree | None = None) -> Any:
+    """Lays ``later`` over the ``kept`` entries of ``root``, less the ``dropped``. One may be None."""
+    old = NOTHING if root is None else entries(root)
+    new = NOTHING if later is None else entries(later)
+    if kept is not None:
+        old = {name: old[name] for name in kept if name in old}
+    merged = {}
+    for name, value in (old | new).items():
+        drop = dropped.get(name, NOTHING)
+        if drop is None:
+            continue
+        if type(value) is not Tensor and is_nested(value):
+            before = old.get(name)
+            before = before if is_nested(before) else None
+            value = advance(before, new.get(name), drop, kept.get(name) if kept else None)
+            if not entries(value):
+                continue
+        merged[name] = value
+    return wrap_like(merged, root if later is None else later)

@@ -1,0 +1,1 @@
+"""Environments that come with the package, and wrappers of other simulators."""

@@ -1,0 +1,140 @@
+"""Gymnasium's spaces as specs, with the conversions of values in both directions."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from torchrl_modules_ref._core.entries import objects
+from torchrl_modules_ref.data import (
+    Binary,
+    Bounded,
+    Categorical,
+    Composite,
+    MultiCategorical,
+    MultiOneHot,
+    NonTensor,
+    OneHot,
+    Unbounded,
+)
+from torchrl_modules_ref.data.specs.derived import stack_specs
+
+
+@dataclass
+class Codec:
+    """A space's spec, a function from raw values to new arrays, and one from entries to raw values."""
+
+    spec: Any
+    read: Callable[[Any], Any]
+    write: Callable[[Any], Any]
+
+
+def codec(space: Any, batch: torch.Size, categorical: bool) -> Codec:
+    """Returns the codec for one environment's space, or for ``batch`` of them in a vector env."""
+    if isinstance(space, spaces.Box | spaces.MultiBinary):
+        return _numbers(space, batch)
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return _choices(space, batch, categorical)
+    if isinstance(space, spaces.Text):
+        return Codec(
+            NonTensor(batch, example_data=space.character_list[0] * max(space.min_length, 1)),
+            lambda raw: np.array(raw, object),
+            lambda entry: tuple(objects(entry)) if batch else entry.data,
+        )
+    if isinstance(space, spaces.Dict):
+        return _fields({name: codec(x, batch, categorical) for name, x in space.items()}, batch)
+    if isinstance(space, spaces.Tuple):
+        return _tuple([codec(x, batch, categorical) for x in space], batch)
+    raise TypeError(
+        f"The space {space} has no spec. Box, Discrete, MultiDiscrete, MultiBinary, Text, Dict and "
+        "Tuple have: convert it with a Gymnasium wrapper."
+    )
+
+
+def _array(entry: Tensor) -> np.ndarray:
+    return entry.numpy(force=True)
+
+
+def _numbers(space: Any, batch: torch.Size) -> Codec:
+    dtype, raw_shape = space.dtype, (*batch, *space.shape)
+    shape = raw_shape if space.shape else (*batch, 1)
+    spec: Any = Unbounded(shape, dtype=torch.from_numpy(np.empty(0, dtype)).dtype)
+    if isinstance(space, spaces.MultiBinary):
+        spec = Binary(shape=shape)
+    elif (space.low > _array(spec.low)).any() or (space.high < _array(spec.high)).any():
+        spec = Bounded(space.low, space.high, shape, dtype=spec.dtype)
+    # Both directions copy, because simulators reuse their arrays and clip actions in place.
+    return Codec(
+        spec,
+        lambda raw: np.array(raw, dtype, order="C").reshape(shape),
+        lambda entry: _array(entry).astype(dtype).reshape(raw_shape),
+    )
+
+
+def _choices(space: Any, batch: torch.Size, categorical: bool) -> Codec:
+    single = isinstance(space, spaces.Discrete)
+    counts = np.asarray(space.n if single else space.nvec)
+    shape, sizes, start = (*batch, *counts.shape), counts.ravel().tolist(), space.start
+    spec: Any
+    if categorical:
+        spec = Categorical(sizes[0], batch) if single else MultiCategorical(counts.tolist(), shape)
+    elif single:
+        spec = OneHot(sizes[0], (*batch, sizes[0]), dtype=torch.int64)
+    else:
+        spec = MultiOneHot(sizes, (*batch, sum(sizes)), dtype=torch.int64)
+
+    def read(raw: Any) -> np.ndarray:
+        index = np.array(np.asarray(raw) - start, np.int64)
+        return (
+            index
+            if categorical
+            else _array(spec.encode(index if single else index.reshape(*batch, -1)))
+        )
+
+    def write(entry: Tensor) -> Any:
+        if single and not batch:  # the commonest case, where lists beat arrays
+            value: Any = entry.tolist()
+            if categorical and 0 <= value < sizes[0]:
+                return start + int(value)
+            if not categorical and 1 in value and value.count(0) == sizes[0] - 1:
+                return start + value.index(1)
+        entry = entry.cpu()
+        if not spec._holds(entry).all():
+            wanted = "indices in range" if categorical else "one-hot vectors"
+            raise ValueError(f"The action {entry.tolist()} is not in {spec}, which takes {wanted}.")
+        index = entry if categorical else spec.to_categorical(entry)
+        return (_array(index).reshape(shape) + start).astype(space.dtype)
+
+    return Codec(spec, read, write)
+
+
+def _fields(parts: dict[str, Codec], batch: torch.Size) -> Codec:
+    return Codec(
+        Composite({name: part.spec for name, part in parts.items()}, shape=batch),
+        lambda raw: {name: part.read(raw[name]) for name, part in parts.items()},
+        lambda entry: {name: part.write(entry.get(name)) for name, part in parts.items()},
+    )
+
+
+def _tuple(parts: list[Codec], batch: torch.Size) -> Codec:
+    """Stacks parts that are alike, as TorchRL does. Others become fields "0", "1" and so on."""
+    try:
+        spec = stack_specs([part.spec for part in parts], len(batch))
+    except ValueError:
+        spec = None
+    if spec is not None and spec.dtype is not None:
+        return Codec(
+            spec,
+            lambda raw: np.stack([p.read(x) for p, x in zip(parts, raw, strict=True)], len(batch)),
+            lambda entry: tuple(p.write(entry.select(len(batch), i)) for i, p in enumerate(parts)),
+        )
+    fields = _fields({str(i): part for i, part in enumerate(parts)}, batch)
+    return Codec(
+        fields.spec,
+        lambda raw: fields.read({str(i): x for i, x in enumerate(raw)}),
+        lambda entry: tuple(fields.write(entry).values()),
+    )

@@ -1,0 +1,133 @@
+"""The inverted pendulum, in torch."""
+
+import math
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+
+from torchrl_modules_ref._core.checks import require
+from torchrl_modules_ref._core.entries import wrap_like
+from torchrl_modules_ref.data import Bounded, Composite
+from torchrl_modules_ref.data.specs.base import Device, Shape, as_shape
+from torchrl_modules_ref.data.specs.derived import spec_of
+from torchrl_modules_ref.envs.base import EnvBase
+
+
+class PendulumEnv(EnvBase):
+    r"""A pendulum to swing up and hold upright: stateless, batched and differentiable.
+
+    The angle :math:`\theta` is 0 at the top. With the torque :math:`u` and the speed clipped:
+
+    .. math::
+
+        \dot\theta' &= \dot\theta
+            + \Big(\frac{3 g}{2 l} \sin\theta + \frac{3 u}{m l^2}\Big) \, dt, \qquad
+        \theta' = \theta + \dot\theta' \, dt \\
+        r &= -\big(\theta^2 + 0.1 \, \dot\theta^2 + 0.001 \, u^2\big)
+
+    The whole state is in the tensordict, which may have any batch size: reset with
+    :meth:`gen_params` of that size. Episodes never end by themselves.
+
+    Args:
+        td_params: The physical constants of one pendulum, as :meth:`gen_params` makes them.
+        seed: The seed of the starting states. Defaults to a draw from torch's generator.
+        device: The device of the tensordicts.
+
+    Keys:
+        Reads ``"action"`` (``[*batch, 1]``). Reads and writes ``"th"``, ``"thdot"`` and the
+        entries of ``"params"`` (``[*batch]``). Writes ``"reward"``, ``"done"`` and ``"terminated"``.
+
+    Examples:
+        From rest at the horizontal, the speed grows by (15 + 3 × 2) × 0.05.
+
+        >>> import torch
+        >>> from torchrl_modules_ref.envs import PendulumEnv
+        >>> env = PendulumEnv()
+        >>> data = env.reset().update({"th": torch.pi / 2, "thdot": 0.0, "action": [2.0]})
+        >>> later = env.step(data)["next"]
+        >>> later["thdot"], later["th"] - torch.pi / 2, later["reward"] + (torch.pi / 2) ** 2
+        (tensor(1.0500), tensor(0.0525), tensor([-0.0040]))
+    """
+
+    batch_locked = False
+
+    def __init__(
+        self,
+        td_params: TensorDictBase | None = None,
+        seed: int | None = None,
+        device: Device | None = None,
+    ) -> None:
+        super().__init__(device=device)
+        given = self.gen_params() if td_params is None else td_params
+        self._params = params = require(given, "params", self, "Start from gen_params().").clone()
+        if params.ndim:
+            raise ValueError("td_params describes one pendulum. Pass a batch of them to reset().")
+        speed, torque, dtype = params["max_speed"], params["max_torque"], params["dt"].dtype
+        self.observation_spec = self.state_spec = Composite(
+            th=Bounded(-math.pi, math.pi, (), dtype=dtype),
+            thdot=Bounded(-speed, speed, (), dtype=dtype),
+            params=spec_of(params),
+        )
+        self.action_spec = Bounded(-torque, torque, 1, dtype=dtype)
+        self.reward_spec = self.reward_spec.to(dtype)
+        self.rng = torch.Generator()
+        self._set_seed(int(torch.randint(2**62, (), device="cpu")) if seed is None else seed)
+
+    @staticmethod
+    def gen_params(
+        g: float = 10.0, batch_size: Shape | None = None, device: Device | None = None
+    ) -> TensorDictBase:
+        """Makes the physical constants, under ``"params"``.
+
+        Args:
+            g: The acceleration of gravity.
+            batch_size: The shape of the batch of pendulums.
+            device: Where to make them.
+        """
+        params = {
+            "max_speed": 8.0,
+            "max_torque": 2.0,
+            "dt": 0.05,
+            "g": float(g),
+            "m": 1.0,
+            "l": 1.0,
+        }
+        return TensorDict(params=params, device=device).expand(as_shape(batch_size)).clone()
+
+    def _set_seed(self, seed: int | None) -> None:
+        if seed is not None:
+            self.rng.manual_seed(seed)
+
+    def _reset(  # type: ignore[override]
+        self, tensordict: TensorDictBase | None, set_state: bool = False
+    ) -> TensorDictBase:
+        given = TensorDict() if tensordict is None else tensordict
+        params = given.get("params", None)
+        params = (self._params.expand(given.shape) if params is None else params).clone()
+        if set_state:
+            th, thdot = (require(given, key, self, "Add it.").clone() for key in ("th", "thdot"))
+        else:  # drawn on the CPU, so that a seed means the same on every device
+            draws = (torch.rand(given.shape, generator=self.rng, device="cpu") for _ in range(2))
+            th, thdot = ((2 * draw - 1).to(params["dt"]) for draw in draws)
+            th = math.pi * th
+        return self._running({"th": th, "thdot": thdot, "params": params}, given)
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        fix = "This environment is stateless: step the tensordict that reset() returned."
+        th, thdot, p = (require(tensordict, key, self, fix) for key in ("th", "thdot", "params"))
+        u = tensordict["action"].squeeze(-1).clamp(-p["max_torque"], p["max_torque"])
+        reward = -(_wrapped(th) ** 2 + 0.1 * thdot**2 + 0.001 * u**2)
+        acceleration = 1.5 * p["g"] / p["l"] * th.sin() + 3 * u / (p["m"] * p["l"] ** 2)
+        thdot = (thdot + acceleration * p["dt"]).clamp(-p["max_speed"], p["max_speed"])
+        state = {"th": _wrapped(th + thdot * p["dt"]), "thdot": thdot, "params": p.copy()}
+        return self._running(state | {"reward": reward.unsqueeze(-1)}, tensordict)
+
+    def _running(self, values: dict[str, Any], model: TensorDictBase) -> TensorDictBase:
+        never = torch.zeros_like(values["th"], dtype=torch.bool).unsqueeze(-1)
+        return wrap_like(values | {"done": never, "terminated": never.clone()}, model)
+
+
+def _wrapped(angle: Tensor) -> Tensor:
+    return (angle + math.pi) % (2 * math.pi) - math.pi

@@ -1,0 +1,164 @@
+"""The specs of an environment, and the many names under which TorchRL offers them."""
+
+from typing import Any
+
+import torch
+from tensordict import NestedKey
+from torch import nn
+
+from torchrl_modules_ref.data import Composite, TensorSpec, Unbounded
+from torchrl_modules_ref.data.specs.base import Device, Shape, as_device, as_shape
+from torchrl_modules_ref.envs.layout import Layout, complete_done_spec, in_group, reset_groups
+
+INPUTS, OUTPUTS = ("action", "state"), ("observation", "reward", "done")
+
+
+def _spec_property(part: str, *, full: bool = False, unbatched: bool = False) -> Any:
+    def read(env: "HasSpecs") -> Any:
+        spec = env._part(part)
+        if unbatched:
+            spec = spec[(0,) * spec.ndim]
+        leaves = spec.values(True, True)
+        lone = not full and part in ("action", "reward") and len(leaves) == 1
+        return leaves[0] if lone else spec
+
+    def write(env: "HasSpecs", spec: TensorSpec) -> None:
+        if not isinstance(spec, TensorSpec):
+            raise TypeError(f"The {part} spec must be a TensorSpec, got {type(spec).__name__}.")
+        env._set_part(part, spec.expand(*env.batch_size, *spec.shape) if unbatched else spec)
+
+    return property(read, write)
+
+
+def _keys_property(part: str) -> Any:
+    return property(lambda env: env._part(part).keys(True, True))
+
+
+def _key_property(part: str) -> Any:
+    def read(env: "HasSpecs") -> NestedKey:
+        keys = env._part(part).keys(True, True)
+        if len(keys) != 1:
+            raise KeyError(f"There is no single {part} key, but {keys}. Use {part}_keys.")
+        return keys[0]
+
+    return property(read)
+
+
+class HasSpecs(nn.Module):
+    """Keeps an environment's specs, and the layout that follows from them."""
+
+    action_spec = _spec_property("action")
+    state_spec = _spec_property("state")
+    observation_spec = _spec_property("observation")
+    reward_spec = _spec_property("reward")
+    done_spec = _spec_property("done")
+    full_action_spec = _spec_property("action", full=True)
+    full_reward_spec = _spec_property("reward", full=True)
+    full_state_spec, full_observation_spec, full_done_spec = state_spec, observation_spec, done_spec
+
+    action_spec_unbatched = _spec_property("action", unbatched=True)
+    reward_spec_unbatched = _spec_property("reward", unbatched=True)
+    full_action_spec_unbatched = _spec_property("action", full=True, unbatched=True)
+    full_reward_spec_unbatched = _spec_property("reward", full=True, unbatched=True)
+    state_spec_unbatched = full_state_spec_unbatched = _spec_property("state", unbatched=True)
+    done_spec_unbatched = full_done_spec_unbatched = _spec_property("done", unbatched=True)
+    observation_spec_unbatched = _spec_property("observation", unbatched=True)
+    full_observation_spec_unbatched = observation_spec_unbatched
+
+    action_keys, state_keys, observation_keys, reward_keys, done_keys = map(
+        _keys_property, INPUTS + OUTPUTS
+    )
+    action_key, reward_key = _key_property("action"), _key_property("reward")
+
+    def __init__(self, device: Device | None, batch_size: Shape | None, spec_locked: bool) -> None:
+        super().__init__()
+        self._device = None if device is None else as_device(device)
+        self._spec_locked = spec_locked
+        self._plan: Layout | None = None
+        self._assigned: set[str] = set()
+        self.batch_size = as_shape(batch_size)
+
+    @property
+    def device(self) -> torch.device | None:
+        """The device of the tensordicts. ``None`` lets each entry keep its own."""
+        return self._device
+
+    @property
+    def batch_size(self) -> torch.Size:
+        """The shape of the batch of episodes that run side by side."""
+        return self._batch_size
+
+    @batch_size.setter
+    def batch_size(self, batch_size: Shape) -> None:
+        kept = {part: self._part(part) for part in self._assigned}
+        self._batch_size = size = as_shape(batch_size)
+        self._inputs, self._outputs = (
+            Composite({f"full_{part}_spec": {} for part in parts}, shape=size, device=self._device)
+            for parts in (INPUTS, OUTPUTS)
+        )
+        self._outputs["full_reward_spec", "reward"] = Unbounded((*size, 1))
+        complete_done_spec(self._outputs["full_done_spec"])
+        self._plan = None
+        for part, spec in kept.items():
+            self._set_part(part, Composite(dict(spec.items())))
+
+    @property
+    def input_spec(self) -> Composite:
+        """``full_action_spec`` and ``full_state_spec``: what a step reads."""
+        return self._specs()[0]
+
+    @property
+    def output_spec(self) -> Composite:
+        """``full_observation_spec``, ``full_reward_spec`` and ``full_done_spec``: what it writes."""
+        return self._specs()[1]
+
+    @property
+    def input_spec_unbatched(self) -> Composite:
+        """:attr:`input_spec` without the batch dimensions."""
+        return self.input_spec[(0,) * len(self.batch_size)]
+
+    @property
+    def output_spec_unbatched(self) -> Composite:
+        """:attr:`output_spec` without the batch dimensions."""
+        return self.output_spec[(0,) * len(self.batch_size)]
+
+    @property
+    def specs(self) -> Composite:
+        """:attr:`input_spec` and :attr:`output_spec` together."""
+        inputs, outputs = self._specs()
+        return Composite(input_spec=inputs, output_spec=outputs, shape=self.batch_size).lock_()
+
+    @property
+    def reset_keys(self) -> list[NestedKey]:
+        """The keys of the masks that ask for a partial reset."""
+        return [in_group(group, "_reset") for group in reset_groups(self._part("done"))]
+
+    def _specs(self) -> tuple[Composite, Composite]:
+        return self._inputs, self._outputs
+
+    def _part(self, part: str) -> Composite:
+        return self._specs()[part in OUTPUTS][f"full_{part}_spec"]
+
+    def _set_part(self, part: str, spec: TensorSpec) -> None:
+        root = self._specs()[part in OUTPUTS]
+        if not isinstance(spec, Composite):
+            keys = self._part(part).keys(True, True)
+            spec = Composite({keys[0] if len(keys) == 1 else part: spec})
+        try:
+            spec = Composite(spec.clone(), shape=self.batch_size, device=self._device)
+        except ValueError as error:
+            raise ValueError(f"{error} Or assign it to {part}_spec_unbatched.") from None
+        root.unlock_()[f"full_{part}_spec"] = complete_done_spec(spec) if part == "done" else spec
+        self._assigned.add(part)
+
+    def _layout(self) -> Layout:
+        """Returns the layout, which is made anew only after a spec has changed."""
+        plan = self._plan
+        if plan is None or plan.stale:
+            inputs, outputs = self._specs()
+            complete_done_spec(outputs["full_done_spec"])
+            self._plan = plan = Layout(inputs, outputs)
+            if self._spec_locked:
+                inputs.lock_()
+                outputs.lock_()
+        return plan

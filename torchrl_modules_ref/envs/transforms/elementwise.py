@@ -1,0 +1,240 @@
+"""Transforms that change each number by itself."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from torchrl_modules_ref.data import Bounded, Composite, TensorSpec
+from torchrl_modules_ref.data.specs.derived import spec_through
+from torchrl_modules_ref.envs.transforms.base import KeyList, Transform, paired
+
+
+class RewardScaling(Transform):
+    r"""Scales and shifts rewards.
+
+    .. math:: r' = r \cdot \text{scale} + \text{loc}, \quad \text{or} \quad
+        r' = (r - \text{loc}) / \text{scale}
+
+    Args:
+        loc: The shift.
+        scale: The factor.
+        in_keys: The rewards. Defaults to ``["reward"]``.
+        out_keys: Where to write each result. Defaults to ``in_keys``.
+        standard_normal: Whether to use the second form.
+
+    Examples:
+        >>> from tensordict import TensorDict
+        >>> from torchrl_modules_ref.envs import RewardScaling
+        >>> RewardScaling(loc=1, scale=2)(TensorDict(reward=[5.0]))["reward"]
+        tensor([11.])
+        >>> RewardScaling(loc=1, scale=2, standard_normal=True)(TensorDict(reward=[5.0]))["reward"]
+        tensor([2.])
+    """
+
+    loc: Tensor
+    scale: Tensor
+    standard_normal: Tensor
+
+    def __init__(
+        self,
+        loc: float | Tensor,
+        scale: float | Tensor,
+        in_keys: KeyList = None,
+        out_keys: KeyList = None,
+        standard_normal: bool = False,
+    ) -> None:
+        super().__init__("reward" if in_keys is None else in_keys, out_keys)
+        self.register_buffer("standard_normal", torch.tensor(standard_normal))
+        self.register_buffer("loc", as_floats(loc))
+        self.register_buffer("scale", as_floats(scale))
+        if standard_normal and (self.scale == 0).any():
+            raise ValueError("standard_normal=True divides by scale, which must not be 0.")
+
+    def _apply_transform(self, value: Tensor) -> Tensor:
+        return affine(value, self.loc, self.scale, self.standard_normal)
+
+    def _transform_spec(self, spec: TensorSpec) -> TensorSpec:
+        return spec_through(self._apply_transform, spec)
+
+
+def as_floats(value: Any) -> Tensor:
+    tensor = torch.as_tensor(value).detach().clone()
+    return tensor if tensor.is_floating_point() else tensor.to(torch.get_default_dtype())
+
+
+def affine(value: Tensor, loc: Tensor, scale: Tensor, standardize: Tensor) -> Tensor:
+    dtype = value.dtype if value.is_floating_point() else loc.dtype
+    loc, scale = loc.to(value.device, dtype), scale.to(value.device, dtype)
+    return torch.where(standardize.to(value.device), (value - loc) / scale, value * scale + loc)
+
+
+class ClipTransform(Transform):
+    """Clips observations, rewards or actions to a range.
+
+    Args:
+        in_keys: The outputs to clip.
+        out_keys: Where to write each result. Defaults to ``in_keys``.
+        in_keys_inv: The inputs to clip, such as ``"action"``.
+        out_keys_inv: Where the policy writes each. Defaults to ``in_keys_inv``.
+        low: The lower limit. ``None`` for none.
+        high: The upper limit. ``None`` for none.
+
+    Examples:
+        >>> from tensordict import TensorDict
+        >>> from torchrl_modules_ref.envs import ClipTransform
+        >>> ClipTransform(["x"], low=-1, high=2)(TensorDict(x=[-3.0, 0.5, 3.0]))["x"].tolist()
+        [-1.0, 0.5, 2.0]
+    """
+
+    def __init__(
+        self,
+        in_keys: KeyList = None,
+        out_keys: KeyList = None,
+        in_keys_inv: KeyList = None,
+        out_keys_inv: KeyList = None,
+        *,
+        low: float | Tensor | None = None,
+        high: float | Tensor | None = None,
+    ) -> None:
+        super().__init__(in_keys, out_keys, in_keys_inv, out_keys_inv)
+        if low is None and high is None:
+            raise ValueError(f"{type(self).__name__} needs a lower limit, an upper one, or both.")
+        if low is not None and high is not None and (torch.as_tensor(low) > high).any():
+            raise ValueError(f"The limits {low} and {high} are the wrong way round.")
+        self.low, self.high = low, high
+
+    def _apply_transform(self, value: Tensor) -> Tensor:
+        low, high = (x.to(value) if isinstance(x, Tensor) else x for x in (self.low, self.high))
+        value = value if low is None else value.clamp(min=low)
+        return value if high is None else value.clamp(max=high)
+
+    _inv_apply_transform = _apply_transform
+
+    def _transform_spec(self, spec: TensorSpec) -> TensorSpec:
+        return spec_through(self._apply_transform, spec)
+
+
+class RewardClipping(ClipTransform):
+    """Clips rewards to a range.
+
+    Args:
+        clamp_min: The lower limit. ``None`` for none.
+        clamp_max: The upper limit. ``None`` for none.
+        in_keys: The rewards. Defaults to ``["reward"]``.
+        out_keys: Where to write each result. Defaults to ``in_keys``.
+
+    Examples:
+        >>> from tensordict import TensorDict
+        >>> from torchrl_modules_ref.envs import RewardClipping
+        >>> RewardClipping(-1, 1)(TensorDict(reward=[-7.0, 0.5]))["reward"].tolist()
+        [-1.0, 0.5]
+    """
+
+    def __init__(
+        self,
+        clamp_min: float | None = None,
+        clamp_max: float | None = None,
+        in_keys: KeyList = None,
+        out_keys: KeyList = None,
+    ) -> None:
+        super().__init__(
+            "reward" if in_keys is None else in_keys, out_keys, low=clamp_min, high=clamp_max
+        )
+
+
+class SignTransform(Transform):
+    """Replaces numbers by their signs, as DQN does with Atari's rewards.
+
+    Args:
+        in_keys: The outputs to change. Defaults to ``["reward"]``, unless ``in_keys_inv`` is given.
+        out_keys: Where to write each result. Defaults to ``in_keys``.
+        in_keys_inv: The inputs to change, such as ``"action"``.
+        out_keys_inv: Where the policy writes each. Defaults to ``in_keys_inv``.
+
+    Examples:
+        >>> from tensordict import TensorDict
+        >>> from torchrl_modules_ref.envs import SignTransform
+        >>> SignTransform()(TensorDict(reward=[-7.0, 0.0, 0.2]))["reward"]
+        tensor([-1.,  0.,  1.])
+    """
+
+    def __init__(
+        self,
+        in_keys: KeyList = None,
+        out_keys: KeyList = None,
+        in_keys_inv: KeyList = None,
+        out_keys_inv: KeyList = None,
+    ) -> None:
+        default = in_keys is None and in_keys_inv is None
+        super().__init__("reward" if default else in_keys, out_keys, in_keys_inv, out_keys_inv)
+
+    def _apply_transform(self, value: Tensor) -> Tensor:
+        return value.sign()
+
+    _inv_apply_transform = _apply_transform
+
+    def _transform_spec(self, spec: TensorSpec) -> TensorSpec:
+        return Bounded(-int(spec.dtype.is_signed), 1, spec.shape, spec.device, spec.dtype)
+
+
+class DoubleToFloat(Transform):
+    """Casts float64 outputs to float32, and float32 inputs back.
+
+    Without any keys, it casts every float64 output, and every input whose spec is float64.
+
+    Args:
+        in_keys: The outputs to cast.
+        out_keys: Where to write each result. Defaults to ``in_keys``.
+        in_keys_inv: The inputs to cast back.
+        out_keys_inv: Where the policy writes each. Defaults to ``in_keys_inv``.
+
+    Examples:
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> from torchrl_modules_ref.envs import DoubleToFloat
+        >>> data = DoubleToFloat()(TensorDict(x=torch.ones(1, dtype=torch.float64), count=[1]))
+        >>> data["x"].dtype, data["count"].dtype
+        (torch.float32, torch.int64)
+    """
+
+    def __init__(
+        self,
+        in_keys: KeyList = None,
+        out_keys: KeyList = None,
+        in_keys_inv: KeyList = None,
+        out_keys_inv: KeyList = None,
+    ) -> None:
+        super().__init__(in_keys, out_keys, in_keys_inv, out_keys_inv)
+        self._automatic = in_keys is None and in_keys_inv is None
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Casts stored data."""
+        keys = _float64_keys(tensordict) if self._automatic else self.in_keys
+        targets = keys if self._automatic else self.out_keys
+        return self._map(self._apply_transform, tensordict, keys, targets)
+
+    def _bind(self, inputs: Composite, outputs: Composite, masks: Any) -> None:
+        if self._automatic:
+            ins, outs = (
+                [k for part in s.values() for k in _float64_keys(part)] for s in (inputs, outputs)
+            )
+            self.in_keys, self.out_keys = paired(outs, None)
+            self.in_keys_inv, self.out_keys_inv = paired(ins, None)
+        super()._bind(inputs, outputs, masks)
+
+    def _apply_transform(self, value: Tensor) -> Tensor:
+        return value.float()
+
+    def _inv_apply_transform(self, value: Tensor) -> Tensor:
+        return value.double()
+
+    def _transform_spec(self, spec: TensorSpec) -> TensorSpec:
+        return spec.to(torch.float32)
+
+    _inv_transform_spec = _transform_spec
+
+
+def _float64_keys(tree: Any) -> list[Any]:
+    return [key for key, x in tree.items(True, True) if x is not None and x.dtype == torch.float64]

@@ -1,0 +1,252 @@
+"""Transforms that follow an episode: its start, its length and its return."""
+
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from tensordict.utils import expand_as_right
+from torch import Tensor
+
+from torchrl_modules_ref._core.checks import check_positive_int
+from torchrl_modules_ref._core.entries import is_short_column, look_up, put
+from torchrl_modules_ref._core.keys import as_key, key_path, next_key
+from torchrl_modules_ref._core.recurrence.forms import solve
+from torchrl_modules_ref._core.recurrence.inputs import as_values
+from torchrl_modules_ref.data import Bounded, Composite, Unbounded
+from torchrl_modules_ref.envs.layout import done_groups, in_group
+from torchrl_modules_ref.envs.transforms.base import KeyList, Transform, paired
+from torchrl_modules_ref.envs.transforms.time_axis import ages, episode_ends, time_dim
+
+
+def _zeros(spec: Any, tensordict: TensorDictBase, batch_dims: int) -> Tensor:
+    return spec.zero(tensordict.shape[: tensordict.ndim - batch_dims])
+
+
+def _below(count: Tensor, limit: int) -> bool:
+    """Whether it is cheap to see that no count has reached the limit, which saves three operations."""
+    if not is_short_column(count) or torch.compiler.is_compiling():
+        return False
+    return (count.tolist()[0] if count.ndim == 1 else max(count.tolist(), default=[0])[0]) < limit
+
+
+class StepCounter(Transform):
+    """Counts the steps of each episode, and can truncate it at a limit.
+
+    Args:
+        max_steps: The limit. ``None`` only counts.
+        truncated_key: The name of the flag to set at the limit.
+        step_count_key: The name of the count.
+        update_done: Whether to set ``"done"`` at the limit too.
+
+    Keys:
+        Writes ``"step_count"`` (int64) and ``"truncated"``, beside each outermost ``"done"`` and in
+        its shape. On stored steps it counts along time, and starts again after ``("next", "done")``.
+
+    Examples:
+        >>> from torchrl_modules_ref.envs import PendulumEnv, StepCounter
+        >>> env = PendulumEnv().append_transform(StepCounter(max_steps=2))
+        >>> steps = env.rollout(3, break_when_any_done=False)
+        >>> steps["step_count"].tolist(), steps["next", "truncated"].tolist()
+        ([[0], [1], [0]], [[False], [True], [False]])
+    """
+
+    def __init__(
+        self,
+        max_steps: int | None = None,
+        truncated_key: str = "truncated",
+        step_count_key: str = "step_count",
+        update_done: bool = True,
+    ) -> None:
+        super().__init__()
+        self.max_steps = None if max_steps is None else check_positive_int("max_steps", max_steps)
+        self.truncated_key = as_key(truncated_key, "truncated_key")
+        self.step_count_key = as_key(step_count_key, "step_count_key")
+        self.update_done = update_done
+        self.out_keys = [self.step_count_key]
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Writes the counts of stored steps, at the root and under ``"next"``."""
+        count = ages(episode_ends(tensordict, self), time_dim(tensordict, self)).unsqueeze(-1)
+        keys = (self.step_count_key, self.truncated_key, "done")
+        self._count(tensordict["next"], count + 1, *keys)
+        return tensordict.set(self.step_count_key, count)
+
+    def transform_output_spec(self, output_spec: Composite) -> Composite:
+        """Adds the counts, and the truncation flags if there is a limit."""
+        flags = output_spec["full_done_spec"]
+        for (count, truncated, done), spec in zip(self._keys, self._count_specs, strict=True):
+            output_spec["full_observation_spec"][count] = spec
+            if self.max_steps is not None and truncated not in flags:
+                flags[truncated] = flags[done].clone()
+        return output_spec
+
+    def transform_state_spec(self, state_spec: Composite) -> Composite:
+        """Adds the counts, because a step reads them."""
+        counts = (count for count, _, _ in self._keys)
+        return state_spec.update(dict(zip(counts, self._count_specs, strict=True)))
+
+    def _bind(self, inputs: Composite, outputs: Composite, masks: Any) -> None:
+        super()._bind(inputs, outputs, masks)
+        names = (self.step_count_key, self.truncated_key, "done")
+        self._keys = [tuple(in_group(group, name) for name in names) for group in self._groups]
+        flags = [outputs["full_done_spec"][done] for _, _, done in self._keys]
+        most = torch.iinfo(torch.int64).max
+        self._count_specs = [Bounded(0, most, f.shape, f.device, torch.int64) for f in flags]
+
+    def _reset(self, tensordict: Any, tensordict_reset: TensorDictBase) -> TensorDictBase:
+        for count, truncated, done in self._keys:
+            flag = self._get(tensordict_reset, done)
+            put(tensordict_reset, count, torch.zeros_like(flag, dtype=torch.int64))
+            if self.max_steps is not None and tensordict_reset.get(truncated, None) is None:
+                put(tensordict_reset, truncated, torch.zeros_like(flag))
+        return tensordict_reset
+
+    def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
+        for keys in self._keys:
+            self._count(next_tensordict, self._get(tensordict, keys[0]) + 1, *keys)
+        return next_tensordict
+
+    def _count(
+        self, later: TensorDictBase, count: Tensor, key: Any, truncated_key: Any, done_key: Any
+    ) -> None:
+        put(later, key, count)
+        if self.max_steps is None:
+            return
+        truncated = look_up(later, truncated_key)
+        if truncated is not None and _below(count, self.max_steps):
+            return
+        over = count >= self.max_steps
+        put(later, truncated_key, over if truncated is None else truncated | over)
+        if self.update_done:
+            put(later, done_key, look_up(later, done_key) | over)
+
+
+class InitTracker(Transform):
+    """Marks the first step of each episode, where a recurrent policy must forget its state.
+
+    Args:
+        init_key: The name of the mark.
+
+    Keys:
+        Writes ``"is_init"`` beside each ``"done"``, and in its shape. On stored steps it marks the
+        first, and each that follows ``("next", "done")``.
+
+    Examples:
+        >>> from torchrl_modules_ref.envs import InitTracker, PendulumEnv
+        >>> PendulumEnv().append_transform(InitTracker()).rollout(3)["is_init"].tolist()
+        [[True], [False], [False]]
+    """
+
+    def __init__(self, init_key: str = "is_init") -> None:
+        super().__init__()
+        self.init_key = as_key(init_key, "init_key")
+        self.out_keys = [self.init_key]
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Marks the starts among stored steps."""
+        first = ages(episode_ends(tensordict, self), time_dim(tensordict, self)).unsqueeze(-1) == 0
+        return tensordict.set(self.init_key, first).set(next_key(self.init_key), first & False)
+
+    def transform_output_spec(self, output_spec: Composite) -> Composite:
+        """Adds the marks."""
+        for key, done in self._keys:
+            flags = output_spec["full_done_spec"]
+            output_spec["full_observation_spec"][key] = flags[done].clone()
+        return output_spec
+
+    def _bind(self, inputs: Composite, outputs: Composite, masks: Any) -> None:
+        super()._bind(inputs, outputs, masks)
+        groups = done_groups(outputs["full_done_spec"])
+        self._keys = [(in_group(g, self.init_key), in_group(g, "done")) for g in groups]
+
+    def _reset(self, tensordict: Any, tensordict_reset: TensorDictBase) -> TensorDictBase:
+        return self._marked(tensordict_reset, True)
+
+    def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
+        return self._marked(next_tensordict, False)
+
+    def _marked(self, tensordict: TensorDictBase, first: bool) -> TensorDictBase:
+        for key, done in self._keys:
+            put(tensordict, key, torch.full_like(self._get(tensordict, done), first))
+        return tensordict
+
+
+class RewardSum(Transform):
+    r"""Sums the rewards of each episode so far.
+
+    .. math:: R_{t+1} = R_t + r_t, \qquad R_0 = 0
+
+    Args:
+        in_keys: The rewards. Defaults to the environment's, or to ``"reward"``.
+        out_keys: Where to write each sum. Defaults to its name with ``"episode_"`` in front.
+        reward_spec: Whether the sums count as rewards in the specs, or else as observations.
+
+    Keys:
+        Writes ``"episode_reward"``, shaped like the reward. On stored steps it sums along time, and
+        starts again after ``("next", "done")``.
+
+    Examples:
+        >>> from tensordict import TensorDict
+        >>> from torchrl_modules_ref.envs import RewardSum
+        >>> later = {"reward": [[1.0], [2.0], [4.0]], "done": [[False], [True], [False]]}
+        >>> RewardSum()(TensorDict(next=later, batch_size=[3]))["next", "episode_reward"].tolist()
+        [[1.0], [3.0], [4.0]]
+    """
+
+    def __init__(
+        self, in_keys: KeyList = None, out_keys: KeyList = None, *, reward_spec: bool = False
+    ) -> None:
+        super().__init__()
+        self._given, self.reward_spec = (in_keys, out_keys), reward_spec
+        self._name_keys(["reward"])
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Writes the sums of stored steps. A reward may be at its key, or under ``"next"``."""
+        dim, results = time_dim(tensordict, self), {}
+        ends = episode_ends(tensordict, self, needed=False)
+        for key, out_key in zip(self.in_keys, self.out_keys, strict=True):
+            as_step = key not in tensordict and next_key(key) in tensordict
+            (reward,) = as_values(self._get(tensordict, next_key(key) if as_step else key))
+            first = expand_as_right(ages(ends, dim) == 0, reward)
+            stop = first.flip(dim)  # the backward recurrence, on reversed time
+            total = solve(reward.flip(dim), None, None, stop, stop, 1.0, 1.0, dim)[0].flip(dim)
+            results[next_key(out_key) if as_step else out_key] = total
+            if as_step:
+                results[out_key] = torch.where(first, 0, total.roll(1, dim))
+        return tensordict.update(results)
+
+    def transform_output_spec(self, output_spec: Composite) -> Composite:
+        """Adds the sums."""
+        part = "full_reward_spec" if self.reward_spec else "full_observation_spec"
+        output_spec[part].update(self._sum_specs)
+        return output_spec
+
+    def transform_state_spec(self, state_spec: Composite) -> Composite:
+        """Adds the sums, because a step reads them."""
+        return state_spec.update(self._sum_specs)
+
+    def _name_keys(self, default: list[NestedKey]) -> None:
+        given_in, given_out = self._given
+        ins, outs = paired(default if given_in is None else given_in, given_out)
+        if given_out is None:
+            outs = [in_group(key_path(key)[:-1], f"episode_{key_path(key)[-1]}") for key in ins]
+        self.in_keys, self.out_keys = ins, outs
+
+    def _bind(self, inputs: Composite, outputs: Composite, masks: Any) -> None:
+        self._name_keys(outputs["full_reward_spec"].keys(True, True))
+        super()._bind(inputs, outputs, masks)
+        self._sum_specs = {
+            key: Unbounded(spec.shape, spec.device, spec.dtype)
+            for key, spec in zip(self.out_keys, self._specs_at(outputs, self.in_keys), strict=True)
+        }
+
+    def _reset(self, tensordict: Any, tensordict_reset: TensorDictBase) -> TensorDictBase:
+        for key, spec in self._sum_specs.items():
+            put(tensordict_reset, key, _zeros(spec, tensordict_reset, self._batch_dims))
+        return tensordict_reset
+
+    def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
+        for key, out_key in zip(self.in_keys, self.out_keys, strict=True):
+            total = self._get(tensordict, out_key) + self._get(next_tensordict, key)
+            put(next_tensordict, out_key, total)
+        return next_tensordict

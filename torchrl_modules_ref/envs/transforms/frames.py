@@ -1,0 +1,161 @@
+"""The stack of recent frames."""
+
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from tensordict.utils import expand_as_right
+from torch import Tensor
+
+from torchrl_modules_ref._core.checks import check_choice, check_positive_int
+from torchrl_modules_ref._core.entries import choose
+from torchrl_modules_ref._core.keys import as_key, key_path
+from torchrl_modules_ref.data import Bounded, Composite, TensorSpec
+from torchrl_modules_ref.data.specs.derived import spec_through
+from torchrl_modules_ref.envs.transforms.base import KeyList, Transform, check_negative
+from torchrl_modules_ref.envs.transforms.time_axis import ages, episode_ends, time_dim
+
+
+class CatFrames(Transform):
+    """Joins the last ``N`` observations, oldest first, so that a policy can see motion.
+
+    On stored steps it builds the same stacks along time, so a buffer can keep single frames. Give
+    it both ``"pixels"`` and ``("next", "pixels")`` there. No stack reaches into another episode.
+
+    Args:
+        N: The number of frames.
+        dim: The dimension to join along, counted from the end.
+        in_keys: The frames. Defaults to ``["pixels"]``.
+        out_keys: Where to write each stack. Defaults to ``in_keys``.
+        padding: What stands for the frames before the first: the ``"same"``, or a ``"constant"``.
+        padding_value: That constant.
+        as_inverse: Whether stored steps are stacked by :meth:`~Transform.inv`, and not by a call.
+        reset_key: The mask of a partial reset. Defaults to the one that governs each entry.
+        done_key: The flag, under ``"next"``, that ends a stored episode. Defaults to ``"done"``.
+
+    Examples:
+        >>> from tensordict import TensorDict
+        >>> from torchrl_modules_ref.envs import CatFrames
+        >>> steps = TensorDict(x=[[1], [2], [3], [4]], batch_size=[4])
+        >>> steps["next", "done"] = [[False], [False], [True], [False]]
+        >>> CatFrames(N=2, dim=-1, in_keys=["x"])(steps)["x"].tolist()
+        [[1, 1], [1, 2], [2, 3], [4, 4]]
+    """
+
+    def __init__(
+        self,
+        N: int,
+        dim: int,
+        in_keys: KeyList = None,
+        out_keys: KeyList = None,
+        padding: str = "same",
+        padding_value: float = 0,
+        as_inverse: bool = False,
+        reset_key: NestedKey | None = None,
+        done_key: NestedKey | None = None,
+    ) -> None:
+        super().__init__("pixels" if in_keys is None else in_keys, out_keys)
+        check_choice("padding", padding, ("same", "constant"))
+        self.N, self.dim = check_positive_int("N", N), check_negative("dim", dim)
+        self.padding, self.padding_value, self.as_inverse = padding, padding_value, as_inverse
+        self.reset_key, self.done_key = reset_key and as_key(reset_key), as_key(done_key or "done")
+        # For each entry, the frames that the next stack begins with.
+        self._recent: dict[NestedKey, Tensor] = {}
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Stacks the frames of stored steps."""
+        return tensordict if self.as_inverse else self._unfolded(tensordict)
+
+    def get_extra_state(self) -> dict[str, Tensor]:
+        """Returns the recent frames, for the state dict."""
+        return {".".join(key_path(key)): frames.detach() for key, frames in self._recent.items()}
+
+    def set_extra_state(self, state: dict[str, Tensor]) -> None:
+        """Restores the recent frames."""
+        keys = {".".join(key_path(key)): key for key in self.in_keys}
+        self._recent = {keys[name]: frames.clone() for name, frames in state.items()}
+
+    def _bind(self, inputs: Composite, outputs: Composite, masks: Any) -> None:
+        super()._bind(inputs, outputs, masks)
+        if self.as_inverse:
+            raise ValueError(
+                "CatFrames(as_inverse=True) is for stored steps, not for an environment."
+            )
+        self._inverts = False
+        for key, spec in zip(self.in_keys, self._specs_at(outputs, self.in_keys), strict=True):
+            self._check_dim(key, spec.shape, outputs.ndim)
+
+    def _check_dim(self, key: NestedKey, shape: torch.Size, batch_dims: int) -> None:
+        if len(shape) + self.dim < batch_dims:
+            raise ValueError(
+                f"{key!r} has shape {list(shape)}, so dim={self.dim} is not one of its own. Add a "
+                "dimension with UnsqueezeTransform."
+            )
+
+    def _transform_spec(self, spec: TensorSpec) -> TensorSpec:
+        bounds = spec_through(lambda frame: torch.cat([frame] * self.N, self.dim), spec)
+        if self.padding == "constant" and isinstance(bounds, Bounded):
+            bounds.low.clamp_(max=self._pad(bounds.low))
+            bounds.high.clamp_(min=self._pad(bounds.high))
+        return bounds
+
+    def _pad(self, frame: Tensor) -> Tensor:
+        return frame if self.padding == "same" else torch.full_like(frame, self.padding_value)
+
+    def _reset(self, tensordict: Any, tensordict_reset: TensorDictBase) -> TensorDictBase:
+        for key, out_key in zip(self.in_keys, self.out_keys, strict=True):
+            frame = self._get(tensordict_reset, key)
+            mask = (
+                tensordict.get(self.reset_key, None)
+                if self.reset_key
+                else self._reset_mask(tensordict, key)
+            )
+            frames = torch.cat([*[self._pad(frame)] * (self.N - 1), frame], self.dim)
+            tensordict_reset.set(out_key, self._remembered(key, frames, mask))
+        return tensordict_reset
+
+    def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
+        for key, out_key in zip(self.in_keys, self.out_keys, strict=True):
+            if key not in self._recent:
+                raise RuntimeError(
+                    f"CatFrames has not seen {key!r} at a reset. Call reset() first."
+                )
+            frame = self._get(next_tensordict, key)
+            frames = torch.cat([self._recent[key].to(frame.device), frame], self.dim)
+            next_tensordict.set(
+                out_key, self._remembered(key, frames, tensordict.get("_step", None))
+            )
+        return next_tensordict
+
+    def _remembered(self, key: NestedKey, frames: Tensor, mask: Tensor | None) -> Tensor:
+        width, old = frames.shape[self.dim] // self.N, self._recent.get(key)
+        recent = frames.narrow(self.dim, width, width * (self.N - 1))
+        self._recent[key] = (
+            recent.clone() if mask is None or old is None else choose(mask, recent, old)
+        )
+        return frames
+
+    def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
+        return self._unfolded(tensordict) if self.as_inverse else tensordict
+
+    def _unfolded(self, tensordict: TensorDictBase) -> TensorDictBase:
+        dim, stacks = time_dim(tensordict, self), {}
+        age = ages(episode_ends(tensordict, self, self.done_key), dim)
+        time = ages(torch.zeros_like(age, dtype=torch.bool), dim)
+        for key, out_key in zip(self.in_keys, self.out_keys, strict=True):
+            newest = history = self._get(tensordict, key)
+            self._check_dim(key, newest.shape, tensordict.ndim)
+            # A stack under "next" ends with its own frame, after the root's newest frames.
+            ahead = key_path(key)[0] == "next" and key_path(key)[1:] in tensordict
+            if ahead:
+                history = tensordict.get(key_path(key)[1:])
+            frames = []
+            for back in range(self.N - 1 - ahead, -ahead, -1):
+                frame = history.gather(dim, expand_as_right(time - age.clamp(max=back), history))
+                if self.padding == "constant":
+                    frame = torch.where(
+                        expand_as_right(age >= back, frame), frame, self._pad(frame)
+                    )
+                frames.append(frame)
+            stacks[out_key] = torch.cat([*frames, newest], self.dim)
+        return tensordict.update(stacks)

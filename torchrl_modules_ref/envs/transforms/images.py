@@ -1,0 +1,146 @@
+"""Transforms of pixels."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from torchrl_modules_ref._core.checks import check_choice, check_positive_int
+from torchrl_modules_ref.data import Bounded, TensorSpec, Unbounded
+from torchrl_modules_ref.data.specs.derived import spec_through
+from torchrl_modules_ref.envs.transforms.base import KeyList, Transform
+
+
+class ToTensorImage(Transform):
+    """Turns ``[..., H, W, C]`` images of 0 to 255 into ``[..., C, H, W]`` floats of 0 to 1.
+
+    Args:
+        from_int: Whether to divide by 255. By default, only integer images are divided.
+        unsqueeze: Whether a lone image gets a batch dimension of 1.
+        dtype: The dtype of the result. Defaults to torch's default dtype.
+        in_keys: The images. Defaults to ``["pixels"]``.
+        out_keys: Where to write each result. Defaults to ``in_keys``.
+        shape_tolerant: Whether to leave the order alone when the last dimension is not 1, 3 or 4.
+
+    Examples:
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> from torchrl_modules_ref.envs import ToTensorImage
+        >>> pixel = torch.tensor([[[255, 0, 51]]], dtype=torch.uint8)
+        >>> image = ToTensorImage()(TensorDict(pixels=pixel))["pixels"]
+        >>> image.shape, image.flatten()
+        (torch.Size([3, 1, 1]), tensor([1.0000, 0.0000, 0.2000]))
+    """
+
+    def __init__(
+        self,
+        from_int: bool | None = None,
+        unsqueeze: bool = False,
+        dtype: torch.dtype | None = None,
+        *,
+        in_keys: KeyList = None,
+        out_keys: KeyList = None,
+        shape_tolerant: bool = False,
+    ) -> None:
+        super().__init__("pixels" if in_keys is None else in_keys, out_keys)
+        self.from_int, self.unsqueeze, self.shape_tolerant = from_int, unsqueeze, shape_tolerant
+        self.dtype = dtype or torch.get_default_dtype()
+
+    def _apply_transform(self, value: Tensor) -> Tensor:
+        if value.ndim < 3:
+            raise ValueError(f"ToTensorImage needs [..., H, W, C], got shape {list(value.shape)}.")
+        if not self.shape_tolerant or value.shape[-1] in (1, 3, 4):
+            value = value.movedim(-1, -3)
+        if self.from_int or (self.from_int is None and not value.is_floating_point()):
+            value = value.to(torch.promote_types(self.dtype, torch.float32)) / 255
+        value = value.to(self.dtype)
+        return value.unsqueeze(0) if self.unsqueeze and value.ndim == 3 else value
+
+    def _transform_spec(self, spec: TensorSpec) -> TensorSpec:
+        return spec_through(self._apply_transform, spec)
+
+
+class GrayScale(Transform):
+    r"""Turns ``[..., 3, H, W]`` images into ``[..., 1, H, W]``, with the weights of ITU-R BT.601.
+
+    .. math:: Y = 0.2989 \, R + 0.587 \, G + 0.114 \, B
+
+    Args:
+        in_keys: The images. Defaults to ``["pixels"]``.
+        out_keys: Where to write each result. Defaults to ``in_keys``.
+
+    Examples:
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> from torchrl_modules_ref.envs import GrayScale
+        >>> red_green_blue = torch.eye(3).view(3, 1, 3)
+        >>> GrayScale()(TensorDict(pixels=red_green_blue))["pixels"]
+        tensor([[[0.2989, 0.5870, 0.1140]]])
+    """
+
+    def __init__(self, in_keys: KeyList = None, out_keys: KeyList = None) -> None:
+        super().__init__("pixels" if in_keys is None else in_keys, out_keys)
+
+    def _apply_transform(self, value: Tensor) -> Tensor:
+        if value.ndim < 3 or value.shape[-3] != 3:
+            raise ValueError(
+                f"GrayScale needs [..., 3, H, W], got {list(value.shape)}. Put ToTensorImage first."
+            )
+        red, green, blue = value.split(1, -3)
+        return (0.2989 * red + 0.587 * green + 0.114 * blue).to(value.dtype)
+
+    def _transform_spec(self, spec: TensorSpec) -> TensorSpec:
+        return spec_through(self._apply_transform, spec)
+
+
+class Resize(Transform):
+    """Resizes the last two dimensions of images to ``[w, h]``, with antialiasing.
+
+    No pixel leaves the range of its image, which bicubic interpolation would otherwise overshoot.
+
+    Args:
+        w: The size of the second last dimension, or both sizes.
+        h: The size of the last. Defaults to ``w``.
+        interpolation: ``"bilinear"``, ``"bicubic"``, ``"nearest"`` or ``"nearest-exact"``.
+        in_keys: The images. Defaults to ``["pixels"]``.
+        out_keys: Where to write each result. Defaults to ``in_keys``.
+
+    Examples:
+        >>> from tensordict import TensorDict
+        >>> from torchrl_modules_ref.envs import Resize
+        >>> Resize(1)(TensorDict(pixels=[[[1.0, 2.0], [3.0, 6.0]]]))["pixels"]
+        tensor([[[3.]]])
+    """
+
+    def __init__(
+        self,
+        w: int | tuple[int, int],
+        h: int | None = None,
+        interpolation: str = "bilinear",
+        in_keys: KeyList = None,
+        out_keys: KeyList = None,
+    ) -> None:
+        super().__init__("pixels" if in_keys is None else in_keys, out_keys)
+        check_choice(
+            "interpolation", interpolation, ("bilinear", "bicubic", "nearest", "nearest-exact")
+        )
+        rows, columns = w if isinstance(w, tuple | list) else (w, w if h is None else h)
+        self.w, self.h = check_positive_int("w", rows), check_positive_int("h", columns)
+        self.interpolation = interpolation
+
+    def _apply_transform(self, value: Tensor) -> Tensor:
+        if value.ndim < 2:
+            raise ValueError(f"Resize needs [..., H, W], got shape {list(value.shape)}.")
+        planes = value.reshape(-1, 1, *value.shape[-2:])
+        planes = planes.to(torch.promote_types(value.dtype, torch.float32))
+        smooth = self.interpolation.startswith("bi")
+        resized = F.interpolate(planes, (self.w, self.h), mode=self.interpolation, antialias=smooth)
+        resized = resized.clamp(planes.amin((2, 3), True), planes.amax((2, 3), True))
+        resized = resized if value.is_floating_point() else resized.round()
+        return resized.to(value.dtype).view(*value.shape[:-2], self.w, self.h)
+
+    def _transform_spec(self, spec: TensorSpec) -> TensorSpec:
+        shape = (*spec.shape[:-2], self.w, self.h)
+        if not isinstance(spec, Bounded):
+            return Unbounded(shape, spec.device, spec.dtype)
+        low, high = spec.low.amin((-2, -1), True), spec.high.amax((-2, -1), True)
+        return Bounded(low, high, shape, dtype=spec.dtype)

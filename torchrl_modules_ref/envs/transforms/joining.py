@@ -1,0 +1,200 @@
+"""Transforms that make one entry of several."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor
+
+from torchrl_modules_ref._core.keys import as_key, as_keys, key_path
+from torchrl_modules_ref.data import Composite
+from torchrl_modules_ref.data.specs.derived import spec_through, stack_specs
+from torchrl_modules_ref.envs.transforms.base import KeyList, Transform, check_negative, prune
+
+
+class Joining(Transform):
+    """Writes one entry that is made of several. A subclass says how values and specs join."""
+
+    def __init__(self, in_keys: KeyList, out_key: NestedKey, del_keys: bool) -> None:
+        super().__init__()
+        self.in_keys, self.out_keys = as_keys(in_keys, "in_keys"), [as_key(out_key, "out_key")]
+        self.del_keys = del_keys
+
+    def transform_output_spec(self, output_spec: Composite) -> Composite:
+        """Joins the specs. Groups of agents may have entries among all three kinds of output."""
+        parts = output_spec.values()
+        whole = [part for part in parts if all(key in part for key in self.in_keys)]
+        specs = [[part[key] for key in self.in_keys] for part in whole]
+        if not whole:  # observations and a reward, say, make a reward
+            whole = [
+                output_spec["full_reward_spec" if self._after_step else "full_observation_spec"]
+            ]
+            specs = [self._specs_at(output_spec, self.in_keys)]
+        joined = [self._join_specs(these) for these in specs]
+        for part in parts if self.del_keys else ():
+            prune(part, self.in_keys)
+        for part, spec in zip(whole, joined, strict=True):
+            part[self.out_keys[0]] = spec
+        return output_spec
+
+    def _bind(self, inputs: Composite, outputs: Composite, masks: Any) -> None:
+        super()._bind(inputs, outputs, masks)
+        self._specs_at(outputs, self.in_keys)
+        at_reset = [outputs["full_observation_spec"], outputs["full_done_spec"]]
+        self._after_step = any(all(key not in part for part in at_reset) for key in self.in_keys)
+
+    def _call(self, tensordict: TensorDictBase) -> TensorDictBase:
+        joined = self._join([self._get(tensordict, key) for key in self.in_keys], tensordict)
+        return prune(tensordict, self.in_keys if self.del_keys else ()).set(
+            self.out_keys[0], joined
+        )
+
+    def _reset(self, tensordict: Any, tensordict_reset: TensorDictBase) -> TensorDictBase:
+        if self._after_step:
+            return prune(tensordict_reset, self.in_keys if self.del_keys else ())
+        return self._call(tensordict_reset)
+
+    def _join(self, values: Sequence[Any], tensordict: Any) -> Any:
+        raise NotImplementedError
+
+    def _join_specs(self, specs: Sequence[Any]) -> Any:
+        raise NotImplementedError
+
+
+class CatTensors(Joining):
+    """Concatenates entries.
+
+    Args:
+        in_keys: The entries. Defaults to all the observations of the environment.
+        out_key: Where to write the result.
+        dim: The dimension to join along.
+        del_keys: Whether to remove the entries.
+        unsqueeze_if_oor: Whether to add that dimension to entries that lack it.
+        sort: Whether to join them in the order of their names, or else as given.
+
+    Examples:
+        >>> from tensordict import TensorDict
+        >>> from torchrl_modules_ref.envs import CatTensors
+        >>> CatTensors(["speed", "angle"], "x")(TensorDict(speed=[1, 2], angle=[3])).to_dict()
+        {'x': tensor([3, 1, 2])}
+    """
+
+    def __init__(
+        self,
+        in_keys: KeyList = None,
+        out_key: NestedKey = "observation_vector",
+        dim: int = -1,
+        *,
+        del_keys: bool = True,
+        unsqueeze_if_oor: bool = False,
+        sort: bool = True,
+    ) -> None:
+        super().__init__(in_keys, out_key, del_keys)
+        self.dim, self.unsqueeze_if_oor, self.sort = dim, unsqueeze_if_oor, sort
+        self._automatic = in_keys is None
+        self._order(self.in_keys)
+
+    def _order(self, keys: list[NestedKey]) -> None:
+        self.in_keys = sorted(keys, key=key_path) if self.sort else keys
+
+    def _bind(self, inputs: Composite, outputs: Composite, masks: Any) -> None:
+        if self._automatic:
+            self._order(outputs["full_observation_spec"].keys(True, True))
+        super()._bind(inputs, outputs, masks)
+
+    def _join(self, values: Sequence[Tensor], tensordict: Any) -> Tensor:
+        return self._cat(values, tensordict.ndim)
+
+    def _join_specs(self, specs: Sequence[Any]) -> Any:
+        return spec_through(lambda *values: self._cat(values, self._batch_dims), *specs)
+
+    def _cat(self, values: Sequence[Tensor], batch_dims: int) -> Tensor:
+        if not values:
+            raise ValueError("Outside an environment, CatTensors needs in_keys.")
+        needed = batch_dims - self.dim if self.dim < 0 else self.dim + 1
+        if self.unsqueeze_if_oor:
+            values = [x if x.ndim >= needed else x.unsqueeze(self.dim) for x in values]
+        try:
+            if min(x.ndim for x in values) >= needed:
+                return torch.cat(tuple(values), self.dim)
+        except RuntimeError:
+            pass
+        shapes = {key: list(x.shape) for key, x in zip(self.in_keys, values, strict=True)}
+        raise ValueError(
+            f"CatTensors cannot join {shapes} along dim={self.dim}, after {batch_dims} batch "
+            "dimensions. Flatten them first, or pass unsqueeze_if_oor=True for scalars."
+        )
+
+
+class Stack(Joining):
+    """Stacks tensors, or tensordicts such as those of several agents, along a new dimension.
+
+    Args:
+        in_keys: The entries.
+        out_key: Where to write the result.
+        in_key_inv: The stacked input that the policy writes.
+        out_keys_inv: The inputs of the base environment to split it into.
+        dim: The place of the new dimension, counted from the end.
+        allow_positive_dim: Whether it may count from the front.
+        del_keys: Whether to remove the entries.
+
+    Examples:
+        >>> from tensordict import TensorDict
+        >>> from torchrl_modules_ref.envs import Stack
+        >>> stack = Stack(["left", "right"], "both", "both", ["left", "right"])
+        >>> data = stack(TensorDict(left=[1, 2], right=[3, 4]))
+        >>> data["both"].tolist(), stack.inv(data)["right"].tolist()
+        ([[1, 3], [2, 4]], [3, 4])
+    """
+
+    def __init__(
+        self,
+        in_keys: KeyList,
+        out_key: NestedKey,
+        in_key_inv: NestedKey | None = None,
+        out_keys_inv: KeyList = None,
+        dim: int = -1,
+        allow_positive_dim: bool = False,
+        *,
+        del_keys: bool = True,
+    ) -> None:
+        super().__init__(in_keys, out_key, del_keys)
+        if (in_key_inv is None) != (out_keys_inv is None):
+            raise ValueError("Give both in_key_inv and out_keys_inv, or neither.")
+        self.dim = check_negative("dim", dim, allow_positive_dim)
+        self._stacked_input = None if in_key_inv is None else as_key(in_key_inv, "in_key_inv")
+        self._split_inputs = as_keys(out_keys_inv, "out_keys_inv")
+
+    def _bind(self, inputs: Composite, outputs: Composite, masks: Any) -> None:
+        super()._bind(inputs, outputs, masks)
+        self._specs_at(inputs, self._split_inputs)
+        self._inverts = bool(self._split_inputs)
+
+    def _join(self, values: Sequence[Any], tensordict: Any) -> Any:
+        if len({value.shape for value in values}) > 1:
+            shapes = {key: list(x.shape) for key, x in zip(self.in_keys, values, strict=True)}
+            raise ValueError(f"Stack needs entries of one shape, got {shapes}.")
+        return torch.stack(tuple(values), self.dim)
+
+    def _join_specs(self, specs: Sequence[Any]) -> Any:
+        if isinstance(specs[0], Composite) or len({type(spec) for spec in specs}) == 1:
+            return stack_specs(specs, self.dim)
+        return spec_through(lambda *values: torch.stack(values, self.dim), *specs)
+
+    def _map_input_specs(self, specs: Composite) -> Composite:
+        if self._split_inputs and all(key in specs for key in self._split_inputs):
+            joined = self._join_specs([specs[key] for key in self._split_inputs])
+            prune(specs, self._split_inputs)[self._stacked_input] = joined
+        return specs
+
+    def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
+        if self._stacked_input is None:
+            return tensordict
+        parts = self._get(tensordict, self._stacked_input).unbind(self.dim)
+        if len(parts) != len(self._split_inputs):
+            raise ValueError(
+                f"{self._stacked_input!r} has {len(parts)} parts, for {self._split_inputs}."
+            )
+        prune(tensordict, [self._stacked_input] if self.del_keys else ())
+        return tensordict.update(dict(zip(self._split_inputs, parts, strict=True)))

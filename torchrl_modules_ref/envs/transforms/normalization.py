@@ -1,0 +1,329 @@
+"""Normalisation with fixed statistics, and with running ones."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from tensordict import NestedKey, TensorDict, TensorDictBase
+from torch import Tensor
+
+from torchrl_modules_ref._core.checks import check_positive_int, check_unit_interval
+from torchrl_modules_ref._core.entries import rows_of
+from torchrl_modules_ref._core.keys import key_path
+from torchrl_modules_ref.data import Composite, TensorSpec, Unbounded
+from torchrl_modules_ref.data.specs.derived import spec_through
+from torchrl_modules_ref.envs.transforms.base import KeyList, Transform, paired
+from torchrl_modules_ref.envs.transforms.compose import Compose
+from torchrl_modules_ref.envs.transforms.elementwise import affine, as_floats
+
+MOMENTS = ("sum", "ssq", "count")
+
+
+def _unbounded_floats(spec: TensorSpec) -> TensorSpec:
+    return Unbounded(spec.shape, spec.device, spec.dtype if spec.dtype.is_floating_point else None)
+
+
+class ObservationNorm(Transform):
+    r"""Scales and shifts observations by fixed amounts, which :meth:`init_stats` can measure.
+
+    .. math:: x' = x \cdot \text{scale} + \text{loc}, \quad \text{or} \quad
+        x' = (x - \text{loc}) / \text{scale}
+
+    Args:
+        loc: The shift. ``None`` leaves it to :meth:`init_stats` or to a state dict.
+        scale: The factor, likewise.
+        in_keys: The outputs to change.
+        out_keys: Where to write each result. Defaults to ``in_keys``.
+        in_keys_inv: The inputs to change back.
+        out_keys_inv: Where the policy writes each. Defaults to ``in_keys_inv``.
+        standard_normal: Whether to use the second form.
+        eps: The least standard deviation that :meth:`init_stats` uses. Defaults to 1e-6.
+
+    Examples:
+        >>> from tensordict import TensorDict
+        >>> from torchrl_modules_ref.envs import ObservationNorm
+        >>> norm = ObservationNorm(1.0, 2.0, ["x"], in_keys_inv=["x"], standard_normal=True)
+        >>> norm(TensorDict(x=[5.0]))["x"], norm.inv(TensorDict(x=[2.0]))["x"]
+        (tensor([2.]), tensor([5.]))
+    """
+
+    loc: Tensor
+    scale: Tensor
+    standard_normal: Tensor
+
+    def __init__(
+        self,
+        loc: Any = None,
+        scale: Any = None,
+        in_keys: KeyList = None,
+        out_keys: KeyList = None,
+        in_keys_inv: KeyList = None,
+        out_keys_inv: KeyList = None,
+        standard_normal: bool = False,
+        eps: float | None = None,
+    ) -> None:
+        super().__init__(in_keys, out_keys, in_keys_inv, out_keys_inv)
+        if not (self.in_keys or self.in_keys_inv):
+            raise ValueError("ObservationNorm needs in_keys, such as ['observation'].")
+        if (loc is None) != (scale is None):
+            raise ValueError("Give both loc and scale, or neither and call init_stats().")
+        self.eps = 1e-6 if eps is None else eps
+        self.register_buffer("standard_normal", torch.tensor(standard_normal))
+        for name, value in (("loc", loc), ("scale", scale)):  # empty until they are known
+            self.register_buffer(name, as_floats([] if value is None else value))
+        if (self.scale == 0).any():
+            raise ValueError("scale must not be 0. Clamp it to a small positive number.")
+
+    @property
+    def initialized(self) -> bool:
+        """Whether ``loc`` and ``scale`` are known."""
+        return self.loc.numel() > 0
+
+    def init_stats(
+        self,
+        num_iter: int,
+        reduce_dim: int | Sequence[int] = 0,
+        cat_dim: int | None = None,
+        key: NestedKey | None = None,
+        keep_dims: Sequence[int] | None = None,
+    ) -> None:
+        """Sets ``loc`` and ``scale`` so that random play gives mean 0 and deviation 1.
+
+        Args:
+            num_iter: The number of frames to play.
+            reduce_dim: The dimensions of a rollout's entry to average over. With a batch of
+                environments, give those of the batch and of time.
+            cat_dim: The dimension of time, if you want it checked.
+            key: The entry to measure. Defaults to the only one of ``in_keys``.
+            keep_dims: Those of ``reduce_dim`` to keep, with size 1.
+        """
+        parent = self.parent
+        if parent is None:
+            raise RuntimeError("init_stats() plays an environment. Append the transform to one.")
+        if key is None and len(self.in_keys) != 1:
+            raise ValueError(f"Pass key, to say which of {self.in_keys} to measure.")
+        steps = -(-check_positive_int("num_iter", num_iter) // parent.batch_size.numel())
+        with torch.no_grad():
+            rollout = parent.rollout(max(steps, 2), break_when_any_done=False)
+        data = as_floats(self._get(rollout, self.in_keys[0] if key is None else key))
+        dims = [
+            dim % data.ndim for dim in ([reduce_dim] if isinstance(reduce_dim, int) else reduce_dim)
+        ]
+        if rollout.ndim - 1 not in dims or (
+            cat_dim is not None and cat_dim % data.ndim not in dims
+        ):
+            raise ValueError(
+                f"reduce_dim={reduce_dim} must include cat_dim and time, which is dimension "
+                f"{rollout.ndim - 1} of {list(data.shape)}."
+            )
+        dropped = tuple(set(dims) - {dim % data.ndim for dim in keep_dims or ()})
+        std, mean = (x.squeeze(dropped) for x in torch.std_mean(data, dims, keepdim=True))
+        if not (mean.isfinite().all() and std.isfinite().all()):
+            raise ValueError("The observations are not all finite, so they have no statistics.")
+        std = std.clamp(min=self.eps)
+        self.loc, self.scale = (mean, std) if self.standard_normal else (-mean / std, 1 / std)
+        self.empty_cache()
+
+    def _apply_transform(self, value: Tensor) -> Tensor:
+        return self._affine(value, self.standard_normal)
+
+    def _inv_apply_transform(self, value: Tensor) -> Tensor:
+        return self._affine(value, ~self.standard_normal)
+
+    def _affine(self, value: Tensor, standardize: Tensor) -> Tensor:
+        if not self.initialized:
+            raise RuntimeError("ObservationNorm has no loc and scale yet. Call its init_stats().")
+        result = affine(value, self.loc, self.scale, standardize)
+        if result.shape != value.shape:
+            raise ValueError(
+                f"loc and scale have shape {list(self.loc.shape)}, which would enlarge an entry of "
+                f"shape {list(value.shape)}. Check the reduce_dim of init_stats()."
+            )
+        return result
+
+    def _transform_spec(self, spec: TensorSpec) -> TensorSpec:
+        return (
+            spec_through(self._apply_transform, spec)
+            if self.initialized
+            else _unbounded_floats(spec)
+        )
+
+    _inv_transform_spec = _transform_spec
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
+        for name in ("loc", "scale"):  # their shapes are part of the state
+            if (saved := state.get(prefix + name)) is not None:
+                setattr(self, name, torch.empty_like(saved, device=self.standard_normal.device))
+        super()._load_from_state_dict(state, prefix, *args)
+        self.empty_cache()
+
+
+class VecNorm(Transform):
+    r"""Standardises entries by running statistics, which each call updates until :meth:`freeze`.
+
+    A call multiplies the sums :math:`S_k = \sum x^k` by ``decay``, and adds its batch to them.
+
+    .. math::
+
+        \mu = S_1 / S_0, \qquad x' = (x - \mu) \big/ \sqrt{\max(S_2 / S_0 - \mu^2, \varepsilon)}
+
+    The sums are float64. To normalise a batch of environments as one, put this after the batch.
+
+    Args:
+        in_keys: The entries. Defaults to ``["observation", "reward"]``.
+        out_keys: Where to write each result. Defaults to ``in_keys``.
+        decay: The share of the sums that each call keeps.
+        eps: The least variance.
+        shapes: For each entry, the trailing shape that has its own statistics. Defaults to all that
+            follows the batch dimensions.
+
+    Examples:
+        The mean of 1 and 5 is 3, and their deviation is 2.
+
+        >>> from tensordict import TensorDict
+        >>> from torchrl_modules_ref.envs import VecNorm
+        >>> norm = VecNorm(["x"])
+        >>> norm(TensorDict(x=[1.0, 5.0], batch_size=[2]))["x"]
+        tensor([-1.,  1.])
+        >>> norm.freeze()(TensorDict(x=9.0))["x"]
+        tensor(3.)
+    """
+
+    def __init__(
+        self,
+        in_keys: KeyList = None,
+        out_keys: KeyList = None,
+        *,
+        decay: float = 0.9999,
+        eps: float = 1e-4,
+        shapes: Sequence[Sequence[int]] | None = None,
+    ) -> None:
+        super().__init__(
+            *paired(["observation", "reward"] if in_keys is None else in_keys, out_keys)
+        )
+        check_unit_interval("decay", decay)
+        if not eps > 0:
+            raise ValueError(f"eps must be positive, got {eps}.")
+        if shapes is not None and len(shapes) != len(self.in_keys):
+            raise ValueError(f"shapes needs one entry for each of {self.in_keys}.")
+        self.decay, self.eps, self.frozen = decay, eps, False
+        self.shapes = dict(zip(self.in_keys, shapes or (), strict=False))
+        self._sums: dict[NestedKey, tuple[Tensor, ...]] = {}
+
+    def freeze(self) -> Self:
+        """Stops updating the statistics, as for evaluation."""
+        self.frozen = True
+        return self
+
+    def unfreeze(self) -> Self:
+        """Goes back to updating the statistics."""
+        self.frozen = False
+        return self
+
+    def frozen_copy(self) -> Self:
+        """Returns a frozen copy, with the statistics as they are now."""
+        return self.clone().freeze()
+
+    @property
+    def loc(self) -> TensorDictBase:
+        """The mean of each entry."""
+        return TensorDict({key: self._statistics(self._sums[key])[0].float() for key in self._sums})
+
+    @property
+    def scale(self) -> TensorDictBase:
+        """The standard deviation of each entry."""
+        return TensorDict({key: self._statistics(self._sums[key])[1].float() for key in self._sums})
+
+    def to_observation_norm(self) -> Transform:
+        """Returns fixed transforms that do what this one does now."""
+        norms = [
+            ObservationNorm(*self._statistics(self._known(key)), [key], [out], standard_normal=True)
+            for key, out in zip(self.in_keys, self.out_keys, strict=True)
+        ]
+        return norms[0] if len(norms) == 1 else Compose(*norms)
+
+    def get_extra_state(self) -> dict[str, Tensor]:
+        """Returns the sums, for the state dict."""
+        return {
+            f"{'.'.join(key_path(key))}_{moment}": value
+            for key, sums in self._sums.items()
+            for moment, value in zip(MOMENTS, sums, strict=True)
+        }
+
+    def set_extra_state(self, state: dict[str, Tensor]) -> None:
+        """Restores the sums."""
+        names = {key: [f"{'.'.join(key_path(key))}_{m}" for m in MOMENTS] for key in self.in_keys}
+        if unknown := set(state).difference(*names.values()):
+            raise KeyError(f"The state has {sorted(unknown)}, but in_keys are {self.in_keys}.")
+        self._sums = {
+            key: tuple(state[name].to(torch.float64, copy=True) for name in these)
+            for key, these in names.items()
+            if these[0] in state
+        }
+
+    def _bind(self, inputs: Composite, outputs: Composite, masks: Any) -> None:
+        super()._bind(inputs, outputs, masks)
+        self._specs_at(outputs, self.in_keys)
+
+    def _transform_spec(self, spec: TensorSpec) -> TensorSpec:
+        return _unbounded_floats(spec)
+
+    def _call(self, tensordict: TensorDictBase) -> TensorDictBase:
+        return self._normalised(tensordict, dict.fromkeys(self.in_keys))
+
+    def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
+        return self._normalised(
+            next_tensordict, dict.fromkeys(self.in_keys, tensordict.get("_step", None))
+        )
+
+    def _reset(self, tensordict: Any, tensordict_reset: TensorDictBase) -> TensorDictBase:
+        masks = {
+            key: self._reset_mask(tensordict, key) for key, _ in self._present(tensordict_reset)
+        }
+        return self._normalised(tensordict_reset, masks)
+
+    def _normalised(self, tensordict: TensorDictBase, masks: dict[Any, Any]) -> TensorDictBase:
+        """Normalises the entries in ``masks``. Only the rows where a mask holds are counted."""
+        sums, results = dict(self._sums), {}
+        for key, out_key in zip(self.in_keys, self.out_keys, strict=True):
+            if key in masks:
+                value = self._get(tensordict, key)
+                dims = value.ndim - len(self.shapes[key]) if key in self.shapes else tensordict.ndim
+                sums[key] = (
+                    self._known(key) if self.frozen else self._added(key, value, dims, masks[key])
+                )
+                mean, std = (x.to(value.device) for x in self._statistics(sums[key]))
+                dtype = value.dtype if value.is_floating_point() else torch.get_default_dtype()
+                results[out_key] = ((value - mean) / std).to(dtype)
+        self._sums.update(sums)
+        return tensordict.update(results)
+
+    def _added(self, key: NestedKey, value: Tensor, dims: int, mask: Any) -> tuple[Tensor, ...]:
+        rows = value.detach().double()
+        if mask is not None:
+            rows = rows[rows_of(mask, torch.empty(rows.shape[:dims], device="meta"))]
+        rows = rows.reshape(-1, *value.shape[dims:])
+        if rows.is_cpu and not rows.isfinite().all():
+            raise ValueError(f"{key!r} is not finite, and would spoil the statistics for good.")
+        new = (rows.sum(0), rows.square().sum(0), rows.new_full((1,), len(rows)))
+        old = self._sums.get(key)
+        if old is None:
+            return new
+        if old[0].shape != new[0].shape:
+            raise ValueError(
+                f"{key!r} has shape {list(new[0].shape)} after its batch dimensions, but its "
+                f"statistics have {list(old[0].shape)}. Check the tensordict's batch_size."
+            )
+        return tuple(self.decay * a.to(b.device) + b for a, b in zip(old, new, strict=True))
+
+    def _known(self, key: NestedKey) -> tuple[Tensor, ...]:
+        if key not in self._sums:
+            raise RuntimeError(
+                f"VecNorm has no statistics of {key!r}. Run it unfrozen, or load some."
+            )
+        return self._sums[key]
+
+    def _statistics(self, sums: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
+        total, squares, count = sums
+        mean = total / count[0]
+        return mean, (squares / count[0] - mean.square()).clamp(min=self.eps).sqrt()

@@ -1,0 +1,106 @@
+"""Transforms that take steps of their own."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+
+from torchrl_modules_ref._core.checks import check_positive_int
+from torchrl_modules_ref._core.entries import choose
+from torchrl_modules_ref.data import Composite
+from torchrl_modules_ref.envs.transforms.base import Transform
+
+ATTEMPTS = 100
+
+
+class FrameSkipTransform(Transform):
+    """Repeats each action, sums the rewards, and keeps the last observation.
+
+    Each episode of a batch stops repeating when it ends. Stored steps pass through unchanged.
+
+    Args:
+        frame_skip: How many times to take each action.
+
+    Examples:
+        The counter comes first, so it counts frames.
+
+        >>> from torchrl_modules_ref.envs import Compose, FrameSkipTransform, PendulumEnv, StepCounter
+        >>> env = PendulumEnv().append_transform(Compose(StepCounter(7), FrameSkipTransform(3)))
+        >>> env.rollout(10)["next", "step_count"].tolist()
+        [[3], [6], [7]]
+    """
+
+    def __init__(self, frame_skip: int = 1) -> None:
+        super().__init__()
+        self.frame_skip = check_positive_int("frame_skip", frame_skip)
+
+    def _step_around(self, inner: Callable[..., Any], tensordict: TensorDictBase) -> TensorDictBase:
+        parent, later = self.parent, inner(tensordict)
+        layout, asked = parent._layout(), tensordict.get("_step", None)
+        for _ in range(self.frame_skip - 1):
+            running = asked
+            if masks := layout.ended(later):
+                ended = torch.stack([m.reshape(*later.shape, -1).any(-1) for m in masks.values()])
+                running = (
+                    ~ended.any(0) if asked is None else ~ended.any(0) & asked.view(later.shape)
+                )
+                if not running.any():
+                    break
+            following = parent.step_mdp(tensordict.copy().update({"next": later}))
+            if "next" in tensordict:  # what a recurrent policy has left there holds for every frame
+                following.set("next", tensordict.get("next"))
+            newer = inner(following if running is None else following.set("_step", running))
+            for key, _spec in layout.rewards:
+                newer.set(key, later.get(key) + newer.get(key))
+            later = newer if running is None else choose(running, newer, later)
+        return later
+
+
+class NoopResetEnv(Transform):
+    """Takes some steps after each reset, so that episodes start from varied states.
+
+    As in TorchRL the actions are random, because a spec does not say which one does nothing. If
+    they end the episode it tries again, up to 100 times. It needs an environment without a batch:
+    put it inside a :class:`SerialEnv`. Stored steps pass through unchanged.
+
+    Args:
+        noops: The number of steps.
+        random: Whether to draw that number anew each time, from 0 to ``noops - 1``.
+
+    Examples:
+        >>> from torchrl_modules_ref.envs import Compose, NoopResetEnv, PendulumEnv, StepCounter
+        >>> env = PendulumEnv().append_transform(Compose(StepCounter(), NoopResetEnv(4, random=False)))
+        >>> env.reset()["step_count"]
+        tensor([4])
+    """
+
+    def __init__(self, noops: int = 30, random: bool = True) -> None:
+        super().__init__()
+        self.noops, self.random = check_positive_int("noops", noops), random
+
+    def _bind(self, inputs: Composite, outputs: Composite, masks: Any) -> None:
+        super()._bind(inputs, outputs, masks)
+        self._refuse_batch(outputs.shape)
+
+    def _refuse_batch(self, shape: torch.Size) -> None:
+        if shape.numel() != 1:
+            raise ValueError(
+                f"NoopResetEnv would step all of a batch of {list(shape)} to reset one episode. "
+                "Append it to each environment inside the batch."
+            )
+
+    def _reset_around(self, inner: Callable[..., Any], tensordict: Any, kwargs: Any) -> Any:
+        parent = self.parent
+        for _ in range(ATTEMPTS):
+            state = inner(tensordict, kwargs)
+            self._refuse_batch(state.shape)
+            for _ in range(int(torch.randint(self.noops, ())) if self.random else self.noops):
+                state = parent.step_mdp(parent.rand_step(state)).exclude(*parent.action_keys)
+                if parent.any_done(state):
+                    break
+            else:
+                return state
+        raise RuntimeError(
+            f"The episode ended within noops={self.noops} in {ATTEMPTS} tries. Lower it."
+        )
