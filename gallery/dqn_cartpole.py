@@ -70,7 +70,7 @@ optimizer = torch.optim.Adam(loss.parameters(), lr=2.3e-3, fused=True)
 # --------
 # The replay buffer is a plain tensordict. The time limit sets ``done`` and not ``terminated``, so
 # the loss still bootstraps there. DQN's score swings from round to round, so we keep the best
-# weights, and stop once they play 20 perfect episodes.
+# weights, and stop once they play 100 perfect episodes.
 
 buffer, state = env.fake_tensordict().expand(args.steps).clone(), env.reset()
 curve, best = {}, None
@@ -95,7 +95,7 @@ for stored in tqdm(range(ROUND, args.steps + 1, ROUND), unit="round"):
     curve[stored] = evaluate(actor, seed=1_000)
     if curve[stored] == max(curve.values()):
         best = copy.deepcopy(actor.state_dict())
-    if curve[stored] == 500:
+    if curve[stored] == 500 and all(evaluate(actor, seed) == 500 for seed in range(1_001, 1_005)):
         break
 
 # %%

@@ -107,7 +107,8 @@ class Transform(TensorDictModuleBase):
         env = self._env()
         if env is None:
             return None
-        known, view = self.__dict__.get("_upstream") or (None, None)
+        cached: Any = self.__dict__.get("_upstream") or (None, None)
+        known, view = cached
         if known is None or known is not env._derived_from or view.base_env is not env.base_env:
             view = Upstream(env, self)
             self.__dict__["_upstream"] = (env._derived_from, view)
