@@ -3,11 +3,8 @@ TOX := .venv/bin/tox
 
 .PHONY: docs test clean
 
-docs: $(TOX)
-	$(TOX) run -e docs
-
-test: $(TOX)
-	$(TOX) run -e test
+docs test: $(TOX)
+	JOB=$@ $(TOX) run
 
 $(TOX):
 	$(PYTHON) -m venv .venv
