@@ -63,7 +63,11 @@ def test_groups_of_agents(root_done):
 
 
 # TorchRL resizes with torchvision, and its no-ops draw from the generator in another order.
-@pytest.mark.parametrize("name", [name for name in CASES if name not in ("Resize", "NoopResetEnv")])
+# TorchRL lacks the first, prints tensors to hash them, needs torchvision, and draws other actions.
+INCOMPARABLE = ("ReduceTransform", "Hash", "Resize", "NoopResetEnv")
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name not in INCOMPARABLE])
 def test_transforms(name):
     def run(package):
         env = package.TransformedEnv(toys(package, package)[0](4), CASES[name](package))
@@ -87,7 +91,7 @@ def test_normalisers_load_torchrls_state(name):
     assert_same(ours(data.clone()), theirs(data.clone()), **TOLERANCE)
 
 
-@pytest.mark.parametrize("flags", itertools.product([False, True], repeat=4))
+@pytest.mark.parametrize("flags", list(itertools.product([False, True], repeat=4)))
 def test_step_mdp(flags):
     names = ["x", "only_before", "action", "done", ("group", "y"), ("group", "action")]
     later = ["x", "only_after", "reward", "done", ("group", "y"), ("group", "reward")]

@@ -58,11 +58,3 @@ def test_epsilon_schedule_continues_from_a_state_dict():
     for _ in range(2):
         ours.step(50), theirs.step(50)
         assert ours.eps.item() == pytest.approx(theirs.eps.item(), abs=TOLERANCE["atol"])
-
-
-@pytest.mark.parametrize("seed", [None, "salt"])
-def test_hash_of_one_string(seed):
-    ours, theirs = (
-        package.Hash(["s"], ["h"], seed=seed)(TensorDict(s="naïve ♞"))["h"] for package in BOTH
-    )
-    torch.testing.assert_close(ours, theirs)

@@ -143,7 +143,8 @@ def objects(entry: Any) -> list[Any]:
         return [entry.data] * math.prod(entry.batch_size)
     parts = entry.tensordicts if entry.stack_dim == 0 else entry.unbind(0)
     if entry.ndim == 1:
-        return [part.data for part in parts]
+        # `data` costs more than hashing a string. Other objects may be wrapped for shared memory.
+        return [x if type(x := p._non_tensordict.get("data")) is str else p.data for p in parts]
     return [item for part in parts for item in objects(part)]
 
 

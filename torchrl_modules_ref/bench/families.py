@@ -13,11 +13,16 @@ from pathlib import Path
 import torch
 
 from torchrl_modules_ref._core.checks import check_choice, check_positive_int
-from torchrl_modules_ref.bench import envs, values
+from torchrl_modules_ref.bench import envs, hashing, values
 from torchrl_modules_ref.bench.timing import interleaved, thread_count
 from torchrl_modules_ref.bench.workload import Side, Workload
 
-FAMILIES = {"values": values.workloads, "envs": envs.workloads, "step_mdp": envs.step_mdp_workloads}
+FAMILIES = {
+    "values": values.workloads,
+    "envs": envs.workloads,
+    "step_mdp": envs.step_mdp_workloads,
+    "hashing": hashing.workloads,
+}
 
 
 @dataclass(frozen=True)

@@ -18,10 +18,14 @@ CASES = {
     "FlattenObservation": lambda p: p.FlattenObservation(-3, -2),
     "FrameSkipTransform": lambda p: p.FrameSkipTransform(2),
     "GrayScale": lambda p: p.GrayScale(["image"]),
+    "Hash": lambda p: p.Hash(["pixels", "wide"], ["digest", "other"], repertoire={}),
     "InitTracker": lambda p: p.InitTracker(),
     "NoopResetEnv": lambda p: p.NoopResetEnv(1, random=False),
     "ObservationNorm": lambda p: p.ObservationNorm(
         torch.tensor([1.0, 2]), torch.tensor([-3.0, 4]), ["observation"], None, ["push"]
+    ),
+    "ReduceTransform": lambda p: p.ReduceTransform(
+        ["observation", "wide"], "product", fn=torch.mul
     ),
     "RenameTransform": lambda p: p.RenameTransform(
         ["wide", "reward"], [("a", "b"), "pay"], ["push"], ["u"]
@@ -41,7 +45,9 @@ CASES = {
     "StepCounter": lambda p: p.StepCounter(2),
     "TensorDictPrimer": lambda p: p.TensorDictPrimer(h=p.Unbounded(5), default_value=2.0),
     "ToTensorImage": lambda p: p.ToTensorImage(),
-    "UnaryTransform": lambda p: p.UnaryTransform(["observation"], ["cubed"], fn=lambda x: x**3),
+    "UnaryTransform": lambda p: p.UnaryTransform(
+        ["observation"], ["cubed"], fn=lambda x: x[..., :1] ** 3
+    ),
     "UnsqueezeTransform": lambda p: p.UnsqueezeTransform(
         -2, in_keys=["observation"], in_keys_inv=["push"]
     ),

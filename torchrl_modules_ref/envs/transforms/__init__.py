@@ -30,7 +30,8 @@ from torchrl_modules_ref.envs.transforms.shapes import (
     UnsqueezeTransform,
 )
 from torchrl_modules_ref.envs.transforms.skipping import FrameSkipTransform, NoopResetEnv
-from torchrl_modules_ref.envs.transforms.unary import UnaryTransform
+from torchrl_modules_ref.envs.transforms.tokenizer import Tokenizer
+from torchrl_modules_ref.envs.transforms.unary import ReduceTransform, UnaryTransform
 
 __all__ = [
     "ActionMask",
@@ -47,6 +48,7 @@ __all__ = [
     "InitTracker",
     "NoopResetEnv",
     "ObservationNorm",
+    "ReduceTransform",
     "RenameTransform",
     "Resize",
     "Reward2GoTransform",
@@ -60,6 +62,7 @@ __all__ = [
     "StepCounter",
     "TensorDictPrimer",
     "ToTensorImage",
+    "Tokenizer",
     "Transform",
     "TransformedEnv",
     "UnaryTransform",

@@ -1,53 +1,248 @@
 """The Hash transform."""
 
+import copy
 import hashlib
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from tensordict import NestedKey, NonTensorData, TensorDict, TensorDictBase
+from torch import Tensor, nn
 
+from torchrl_modules_ref._core.checks import check_choice
+from torchrl_modules_ref._core.entries import from_objects
+from torchrl_modules_ref._core.keys import key_path
+from torchrl_modules_ref.data import Composite, TensorSpec
+from torchrl_modules_ref.data.hashing import digests as hashing
+from torchrl_modules_ref.data.hashing.digests import Rows
+from torchrl_modules_ref.data.hashing.encoding import seed_bytes
+from torchrl_modules_ref.data.hashing.table import Table, is_packed, keys_of, pack, unpack
 from torchrl_modules_ref.envs.transforms.base import KeyList
-from torchrl_modules_ref.envs.transforms.unary import UnaryTransform
+from torchrl_modules_ref.envs.transforms.probing import result_spec
+from torchrl_modules_ref.envs.transforms.unary import DeclaredSpec, UnaryTransform
+
+Seed = str | bytes | int | None
 
 
 class Hash(UnaryTransform):
-    r"""Gives each string of a batch its SHA-256 digest.
+    r"""Gives each batch element a digest, and can keep a table that leads back to the value.
 
-    .. math:: h = \text{SHA-256}\big(\text{UTF-8}(\text{seed} + \text{string})\big)
+    .. math:: h = \text{SHA-256}\big(\text{seed} \,\|\, \text{encoding}(x)\big)
 
-    There is no Unicode normalisation and no case folding.
+    A string's encoding is its UTF-8, with no Unicode normalisation and no case folding. That of a
+    tensor, an array, bytes or a number is its type, shape and values, as :doc:`/formats` defines.
+    Other objects are refused. :doc:`/guides/hashing` shows the options at work.
 
     Args:
         in_keys: The entries to hash.
         out_keys: Where to write each digest.
-        seed: Text to put before each string. An integer stands for its decimal digits.
+        in_keys_inv: Where :meth:`~Transform.inv` writes the values. They imply a table.
+        out_keys_inv: The digests that :meth:`~Transform.inv` reads.
+        hash_fn: A hashlib algorithm's name, a module that maps ``[n, ...]`` to ``n`` digests, or a
+            function of one element that gives an integer, bytes or a tensor. Python's ``hash``
+            works, and differs from process to process. Defaults to ``"sha256"``.
+        seed: What to put before each value. An integer stands for its decimal digits. A function
+            gets it as a second argument.
+        use_raw_nontensor: Whether a function gets objects in a ``NonTensorData``.
+        repertoire: A dictionary, such as ``{}``, to fill with the value of each digest. It is
+            saved in the state dict. Two different values with one digest raise a ``ValueError``.
+        output: ``"bytes"``; or as ``int64``, the big-endian ``"words"`` or the first ``"word"``.
+        max_size: The most values that the table may hold.
+        when_full: Whether to ``"raise"`` beyond that, or to ``"evict"`` the values that were hashed
+            least recently.
+        output_spec: As for :class:`UnaryTransform`.
 
     Keys:
-        Reads strings, ``[*batch]``. Writes ``uint8``, ``[*batch, 32]``.
+        Reads ``[*batch, ...]``, where ``batch`` is that of the tensordict that holds the entry.
+        Writes ``uint8``, ``[*batch, 32]``; or ``int64``, ``[*batch, 4]`` or ``[*batch]``.
 
     Examples:
         The digest of "abc" is the first test vector of the standard.
 
         >>> from tensordict import NonTensorStack, TensorDict
         >>> from torchrl_modules_ref.envs import Hash
-        >>> data = TensorDict(text=NonTensorStack("abc", ""), batch_size=[2])
-        >>> [bytes(row[:4]).hex() for row in Hash(["text"], ["digest"])(data)["digest"]]
+        >>> hashed = Hash(["text"], ["digest"], ["text"], ["digest"])
+        >>> data = hashed(TensorDict(text=NonTensorStack("abc", ""), batch_size=[2]))
+        >>> [bytes(row[:4]).hex() for row in data["digest"]]
         ['ba7816bf', 'e3b0c442']
+        >>> list(hashed.inv(data.select("digest"))["text"])
+        ['abc', '']
     """
 
     def __init__(
-        self, in_keys: KeyList, out_keys: KeyList, *, seed: str | int | None = None
+        self,
+        in_keys: KeyList,
+        out_keys: KeyList,
+        in_keys_inv: KeyList = None,
+        out_keys_inv: KeyList = None,
+        *,
+        hash_fn: str | Callable[..., Any] | None = None,
+        seed: Seed = None,
+        use_raw_nontensor: bool = False,
+        repertoire: MutableMapping[Any, Any] | None = None,
+        output: str = "bytes",
+        max_size: int | None = None,
+        when_full: str = "raise",
+        output_spec: DeclaredSpec = None,
     ) -> None:
-        super().__init__(in_keys, out_keys, fn=self._digests)
-        if not isinstance(seed, str | int | None):
-            raise TypeError(f"seed must be a string or an integer, got {type(seed).__name__}.")
-        self.seed = seed
+        super().__init__(
+            *(in_keys, out_keys, in_keys_inv, out_keys_inv),
+            fn=self.call_hash_fn,
+            inv_fn=self.get_input_from_hash,
+            use_raw_nontensor=use_raw_nontensor,
+            output_spec=output_spec,
+        )
+        check_choice("output", output, ("bytes", "words", "word"))
+        self.hash_fn, self.seed, self.output = _resolved(hash_fn), seed, output
+        if seed_bytes(seed) and isinstance(self.hash_fn, nn.Module):
+            raise ValueError(
+                "A module takes no seed. Give it to the module, as SipHash's key, say."
+            )
+        if use_raw_nontensor and isinstance(self.hash_fn, str | nn.Module):
+            raise ValueError("use_raw_nontensor=True needs a function as hash_fn.")
+        self._records = repertoire is not None or bool(self.in_keys_inv)
+        if not self._records and max_size is not None:
+            raise ValueError("max_size limits a table. Pass repertoire={} to keep one.")
+        if when_full == "evict" and max_size is None:
+            raise ValueError("when_full='evict' needs a max_size.")
+        self._table = Table({} if repertoire is None else repertoire, max_size, when_full)
+        if isinstance(self.hash_fn, str):
+            self._digests([])  # refuses an output that does not suit the algorithm
 
-    def _digests(self, value: Any) -> Tensor:
-        if isinstance(value, list):
-            rows = [self._digests(item) for item in value]
-            return torch.stack(rows) if rows else torch.empty(0, 32, dtype=torch.uint8)
-        if not isinstance(value, str):
-            raise TypeError(f"Hash takes strings, got {type(value).__name__}.")
-        digest = hashlib.sha256(f"{'' if self.seed is None else self.seed}{value}".encode())
-        return torch.frombuffer(bytearray(digest.digest()), dtype=torch.uint8)
+    @property
+    def repertoire(self) -> MutableMapping[Any, Any] | None:
+        """The table, whose keys are those of :meth:`hash_to_repertoire_key`, or ``None``."""
+        return self._table.items if self._records else None
+
+    def call_hash_fn(self, value: Any) -> Tensor:
+        """Returns the digest of one value, and enters it in the table."""
+        rows = value[None] if isinstance(value, Tensor) else [value]
+        digests = self._digests(rows)
+        self._record([(digests, rows)])
+        return digests[0]
+
+    def get_input_from_hash(self, hash_tensor: Tensor) -> Any:
+        """Returns the value with this digest. A batch gives a tensor, or nested lists of objects."""
+        values = self._values(torch.as_tensor(hash_tensor))
+        return values if isinstance(values, Tensor) else values.tolist()
+
+    def update_repertoire(self, source: Any) -> None:
+        """Adds the tables of the like transforms in an environment, those in its workers included.
+
+        Args:
+            source: An environment, a transform, or the state dict of one. Tables that were made with
+                another algorithm, seed or output are passed over.
+        """
+        state = source if isinstance(source, Mapping) else source.state_dict()
+        tables = [unpack(x) for x in state.values() if is_packed(x) and x["recipe"] == self._recipe]
+        if not tables:
+            raise ValueError(f"The source has no table that was made with {self._recipe}.")
+        self._table.add(
+            *([x for part in parts for x in part] for parts in zip(*tables, strict=True))
+        )
+        self._records = True
+
+    @classmethod
+    def reproducible_hash(cls, string: Any, seed: Seed = None) -> Tensor:
+        """Returns the SHA-256 digest of one value, as 32 bytes."""
+        return hashing.by_algorithm([string], "sha256", seed)[0]
+
+    @staticmethod
+    def hash_to_repertoire_key(hash_tensor: Any) -> Any:
+        """Returns the table's key for one digest: a tuple of its integers, or the only one."""
+        return keys_of(torch.as_tensor(hash_tensor)[None])[0]
+
+    def get_extra_state(self) -> dict[str, Any] | None:
+        """Returns the table in its saved form."""
+        return pack(self._table.items, self._recipe) if self._records else None
+
+    def set_extra_state(self, state: dict[str, Any] | None) -> None:
+        """Replaces the table with a saved one, if there is one."""
+        if state is not None:
+            keys, values = unpack(state)
+            if state.get("recipe") != self._recipe:
+                raise ValueError(
+                    f"The saved table was made with {state.get('recipe')}, and this Hash uses "
+                    f"{self._recipe}. Give it the same hash_fn, seed and output."
+                )
+            self._table.replace(keys, values)
+            self._records = True
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
+        if f"{prefix}_repertoire" in state:  # TorchRL's layout
+            theirs = state.pop(f"{prefix}_repertoire")
+            state[f"{prefix}_extra_state"] = None if theirs is None else pack(theirs, self._recipe)
+        super()._load_from_state_dict(state, prefix, *args)
+
+    @property
+    def _recipe(self) -> str:
+        name = self.hash_fn if isinstance(self.hash_fn, str) else "custom"
+        return f"hash_fn={name}, seed={seed_bytes(self.seed).hex()}, output={self.output}"
+
+    def _digests(self, rows: Rows) -> Tensor:
+        if isinstance(self.hash_fn, str):
+            digests = hashing.by_algorithm(rows, self.hash_fn, self.seed)
+        elif isinstance(self.hash_fn, nn.Module):
+            digests = hashing.by_module(rows, self.hash_fn)
+        else:
+            raw = self.use_raw_nontensor and isinstance(rows, list)
+            given = [NonTensorData(row) for row in rows] if raw else rows
+            digests = hashing.by_function(given, self.hash_fn, self.seed)
+        if self.output != "bytes":
+            words = hashing.as_words(digests)
+            digests = words if self.output == "words" else words[:, 0].contiguous()
+        self._digest_dims = digests.ndim - 1
+        return digests.to(rows.device) if isinstance(rows, Tensor) else digests
+
+    def _record(self, batches: list[tuple[Tensor, Rows]]) -> None:
+        if self._records:
+            keys = [key for digests, _ in batches for key in keys_of(digests)]
+            self._table.add(keys, [row for _, rows in batches for row in rows])
+
+    def _values(self, digests: Tensor) -> Any:
+        if not self._records:
+            raise ValueError("This Hash keeps no table to look digests up in. Pass repertoire={}.")
+        known = next(iter(self._table.items), ())
+        dims = vars(self).get("_digest_dims", isinstance(known, tuple))
+        batch = digests.shape[: max(digests.ndim - dims, 0)]
+        values = self._table.find(
+            keys_of(digests.reshape(batch.numel(), *digests.shape[len(batch) :]))
+        )
+        kinds = {(x.dtype, x.shape) if isinstance(x, Tensor) else None for x in values}
+        if len(kinds) == 1 and None not in kinds:
+            return torch.stack(values).reshape((*batch, *values[0].shape)).to(digests.device)
+        return from_objects([x if type(x) is str else copy.deepcopy(x) for x in values], batch)
+
+    def _map(self, function: Any, tensordict: TensorDictBase, sources: Any, targets: Any) -> Any:
+        if function == self._inv_apply_transform:
+            return super()._map(self._values, tensordict, sources, targets)
+        split = [hashing.rows_at(tensordict, key, self._get(tensordict, key)) for key in sources]
+        batches = [(self._digests(rows), rows) for rows, _ in split]
+        self._record(batches)
+        for key, (digests, _), (_, batch) in zip(targets, batches, split, strict=True):
+            tensordict.set(key, digests.reshape((*batch, *digests.shape[1:])))
+        return tensordict
+
+    def _spec_of_result(self, specs: Composite, source: NestedKey, target: NestedKey) -> TensorSpec:
+        group = key_path(source)[:-1]
+        holder = TensorDict(batch_size=(specs[group] if group else specs).shape)
+
+        def trial(value: Any) -> Tensor:
+            rows, batch = hashing.rows_at(holder, key_path(source)[-1], value)
+            digests = self._digests(rows)
+            return digests.reshape((*batch, *digests.shape[1:]))
+
+        return result_spec(self, target, trial, [specs[source]])
+
+
+def _resolved(hash_fn: Any) -> Any:
+    """Returns an algorithm's name where there is one, or else the callable."""
+    if hash_fn is None or hash_fn == Hash.reproducible_hash:
+        return "sha256"
+    if isinstance(hash_fn, str):
+        hashing.check_algorithm(hash_fn)
+        return hashlib.new(hash_fn).name
+    if not callable(hash_fn):
+        raise TypeError(f"hash_fn must be a name, a function or a module, got {hash_fn!r}.")
+    names = [name for name in hashlib.algorithms_guaranteed if getattr(hashlib, name) is hash_fn]
+    return _resolved(names[0]) if names else hash_fn

@@ -1,0 +1,66 @@
+"""The workloads of hashing."""
+
+import functools
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from tensordict import NonTensorStack, TensorDict
+
+from torchrl_modules_ref._core.extras import import_extra
+from torchrl_modules_ref.bench.workload import Side, Workload
+
+ROWS = 10_000
+
+
+def workloads() -> Iterator[Workload]:
+    yield Workload("Hash, 10,000 FEN strings", functools.partial(_strings, False))
+    yield Workload("Hash with a table, 10,000 FEN strings", functools.partial(_strings, True))
+    yield Workload("SipHash, 10,000×16 floats", _floats, _equal_rows)
+
+
+@functools.cache
+def positions() -> list[str]:
+    """Returns the positions of some random games."""
+    board = import_extra("chess", "chess", "The hashing benchmark").Board()
+    choice, found = random.Random(0).choice, []
+    for _ in range(ROWS):
+        if not (moves := list(board.legal_moves)) or board.ply() >= 100:
+            board.reset()
+            moves = list(board.legal_moves)
+        board.push(choice(moves))
+        found.append(board.fen())
+    return found
+
+
+def _strings(table: bool, side: Side) -> dict[str, Callable[[], Any]]:
+    texts = positions()
+    batch = TensorDict(fen=NonTensorStack(*texts), batch_size=[ROWS], device=side.device)
+
+    def new() -> Any:
+        return side.module("envs").Hash(["fen"], ["digest"], repertoire={} if table else None)
+
+    if side.package != "torchrl":
+        return {"plain": lambda: new()(batch)["digest"]}
+
+    # TorchRL's transform takes no batch. The quickest way round skips the tensordicts of the rows.
+    def by_rows() -> torch.Tensor:
+        return torch.stack([row["digest"] for row in map(new(), rows)])
+
+    def by_strings() -> torch.Tensor:
+        return torch.stack(list(map(new().call_hash_fn, batch.get("fen").tolist()))).to(side.device)
+
+    rows = batch.unbind(0)
+    return {"plain": by_rows, "call_hash_fn": by_strings}
+
+
+def _floats(side: Side) -> dict[str, Callable[[], Any]]:
+    rows = torch.randn(ROWS // 2, 16)[torch.randint(ROWS // 2, (ROWS,))].to(side.device)
+    return {"plain": functools.partial(side.module("data").SipHash(), rows)}
+
+
+def _equal_rows(digests: torch.Tensor) -> list[int]:
+    """TorchRL's key changes with the process, so only the pattern of equal digests agrees."""
+    first: dict[int, int] = {}
+    return [first.setdefault(digest, i) for i, digest in enumerate(digests.tolist())]

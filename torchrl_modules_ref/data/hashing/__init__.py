@@ -1,0 +1,1 @@
+"""Digests of values, and stores that are keyed by them."""

@@ -1,0 +1,138 @@
+"""Short codes for long vectors."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchrl_modules_ref._core.checks import check_positive_int
+from torchrl_modules_ref._core.tracing import is_readable
+from torchrl_modules_ref.data.hashing.siphash import SipHash
+from torchrl_modules_ref.data.specs.base import Device
+
+
+class RandomProjectionHash(SipHash):
+    r"""Projects each row through a fixed random matrix, rounds the result, and hashes that.
+
+    .. math:: h = \text{SipHash}\big(\text{round}(\text{round}(x)\,W)\big)
+
+    Rows that differ by less than the rounding share a digest. The product is summed in ``float64``,
+    so that a row's digest does not depend on the batch around it. :math:`W` is drawn on the first
+    call, and is in the state dict.
+
+    Args:
+        n_components: The number of columns of :math:`W`. Defaults to 16.
+        dtype_cast: The dtype to round to.
+        as_tensor: As for :class:`SipHash`.
+        init_method: Fills :math:`W` in place. Defaults to standard normal numbers.
+
+    Keys:
+        Takes ``[n, ..., features]``, and returns ``int64``, ``[n]``.
+
+    Examples:
+        With a matrix of ones, only a row's sum counts.
+
+        >>> import torch
+        >>> from torchrl_modules_ref.data import RandomProjectionHash
+        >>> hashed = RandomProjectionHash(n_components=1, init_method=torch.nn.init.ones_)
+        >>> digests = hashed(torch.tensor([[1.0, 2.0], [3.0, 0.0], [1.0, 1.0]]))
+        >>> (digests == digests[0]).tolist()
+        [True, True, False]
+    """
+
+    transform: Tensor
+
+    def __init__(
+        self,
+        *,
+        n_components: int | None = None,
+        dtype_cast: torch.dtype = torch.bfloat16,
+        as_tensor: bool = True,
+        init_method: Callable[[Tensor], Any] | None = None,
+    ) -> None:
+        super().__init__(as_tensor)
+        count = check_positive_int("n_components", 16 if n_components is None else n_components)
+        self.dtype_cast, self.init_method = dtype_cast, init_method or nn.init.normal_
+        self.register_buffer("_n_components", torch.tensor(count))
+        self.register_buffer("transform", torch.empty(0, count, dtype=dtype_cast))
+
+    @property
+    def n_components(self) -> int:
+        """The number of columns of the matrix."""
+        return self.transform.shape[1]
+
+    def fit(self, x: Tensor) -> None:
+        """Draws a new matrix for rows like those of ``x``, which changes every digest."""
+        matrix = x.new_empty(x.shape[-1], self.n_components, dtype=self.dtype_cast)
+        self.init_method(matrix)
+        self.transform = matrix
+
+    def forward(self, x: Tensor) -> Any:
+        """Returns the digest of each row."""
+        if x.ndim < 2:
+            raise ValueError(f"RandomProjectionHash takes [n, features], got {list(x.shape)}.")
+        if not len(self.transform):
+            self.fit(x)
+        if x.shape[-1] != len(self.transform):
+            raise ValueError(
+                f"The matrix is for {len(self.transform)} features, got {x.shape[-1]}."
+            )
+        wide = torch.float32 if x.is_mps else torch.float64
+        projected = x.detach().to(self.dtype_cast).to(wide) @ self.transform.to(wide)
+        return super().forward(projected.to(self.dtype_cast))
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
+        if (saved := state.get(f"{prefix}transform")) is not None:
+            self.transform = self.transform.new_empty(saved.shape)
+        super()._load_from_state_dict(state, prefix, *args)
+
+
+class BinaryToDecimal(nn.Module):
+    """Reads bits as a number, the most significant first.
+
+    A last dimension of several times ``num_bits`` gives the sum of its numbers, so different rows
+    may then share a code.
+
+    Args:
+        num_bits: The bits in a number, at most 63, and no more than ``dtype`` holds exactly.
+        device: The device of the inputs.
+        dtype: The dtype to count in. An integer dtype gives ``int64`` results.
+        convert_to_binary: Whether to read positive values as 1 and the others as 0.
+
+    Keys:
+        Takes ``[*batch, k * num_bits]``, and returns ``[*batch]``.
+
+    Examples:
+        >>> import torch
+        >>> from torchrl_modules_ref.data import BinaryToDecimal
+        >>> code = BinaryToDecimal(4, "cpu", torch.int32, convert_to_binary=True)
+        >>> code(torch.tensor([[0.3, -2.0, 5.0, 0.0], [-1.0, -1.0, 1.0, 1.0]]))
+        tensor([10,  3])
+    """
+
+    bases: Tensor
+
+    def __init__(
+        self, num_bits: int, device: Device, dtype: torch.dtype, convert_to_binary: bool = False
+    ) -> None:
+        super().__init__()
+        self.num_bits = check_positive_int("num_bits", num_bits)
+        largest = 2 ** min(self.num_bits, 63) - 1
+        if self.num_bits > 63 or int(torch.tensor(largest, device="cpu").to(dtype)) != largest:
+            raise ValueError(f"{dtype} cannot hold {num_bits} bits. int64 holds 63, the most.")
+        self.convert_to_binary = convert_to_binary
+        bases = 2 ** torch.arange(self.num_bits - 1, -1, -1, device=device)
+        self.register_buffer("bases", bases.to(dtype), persistent=False)
+
+    def forward(self, features: Tensor) -> Tensor:
+        """Returns the number that each row spells."""
+        if not features.ndim or features.shape[-1] % self.num_bits:
+            raise ValueError(
+                f"The last dimension must be a multiple of num_bits={self.num_bits}, but the shape "
+                f"is {list(features.shape)}."
+            )
+        bits = features > 0
+        if not self.convert_to_binary and is_readable(features) and (bits != features).any():
+            raise ValueError("The features must be 0 or 1. Pass convert_to_binary=True for signs.")
+        return (bits.unflatten(-1, (-1, self.num_bits)) * self.bases).sum((-2, -1))

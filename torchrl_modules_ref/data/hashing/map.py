@@ -1,0 +1,193 @@
+"""A store of tensordicts that is keyed by the contents of other tensordicts."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor
+
+from torchrl_modules_ref._core.checks import leaf_keys, require
+from torchrl_modules_ref._core.keys import as_keys
+from torchrl_modules_ref.data.hashing.query import HashToInt, QueryModule
+from torchrl_modules_ref.data.hashing.rows import RowStorage
+
+
+class NotStoredError(KeyError, IndexError):
+    """A dictionary's error, and the one that scripts for TorchRL catch."""
+
+
+class TensorDictMap(TensorDictModuleBase):
+    """A dictionary whose keys and values are tensordicts, read and written a batch at a time.
+
+    :meth:`from_tensordict_pair` makes one with the usual parts. A batch acts as its elements would,
+    one after another, and a write that fails changes nothing. Reading an unknown key raises a
+    ``KeyError``. As a module, it writes the stored values into its input.
+
+    Args:
+        query_module: Turns keys into indices, with a :class:`HashToInt`.
+        storage: Holds the values: anything with a ``max_size`` that a tensor of indices reads and
+            writes, or a tensordict with one batch dimension.
+        collate_fn: Applied to what is read from the storage.
+        out_keys: The entries of a value to keep. Defaults to those of the first write.
+        write_fn: Gives what to store: ``write_fn(new)`` for a new key, and ``write_fn(new, old)``
+            for a known one.
+
+    Examples:
+        Counting visits, where one batch has the state 4 twice:
+
+        >>> from tensordict import TensorDict
+        >>> from torchrl_modules_ref.data import TensorDictMap
+        >>> states = TensorDict(state=[4, 7, 4], batch_size=[3])
+        >>> once = TensorDict(count=[1, 1, 1], batch_size=[3])
+        >>> visits = TensorDictMap.from_tensordict_pair(
+        ...     states, once, ["state"], write_fn=lambda new, old=0: new + old
+        ... )
+        >>> visits[states] = once
+        >>> visits[states]["count"], len(visits), TensorDict(state=5) in visits
+        (tensor([2, 1, 2]), 2, False)
+    """
+
+    def __init__(
+        self,
+        *,
+        query_module: QueryModule,
+        storage: Any,
+        collate_fn: Callable[[Any], Any] | None = None,
+        out_keys: Sequence[NestedKey] | None = None,
+        write_fn: Callable[..., Any] | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(getattr(query_module, "hash_to_int", None), HashToInt):
+            raise TypeError("query_module must be a QueryModule whose hash_to_int is a HashToInt.")
+        self.query_module, self.storage = query_module, storage
+        self.in_keys, self.out_keys = query_module.in_keys, as_keys(out_keys, "out_keys")
+        self.collate_fn, self.write_fn = collate_fn, write_fn
+        self._kept = list(self.out_keys)
+
+    @classmethod
+    def from_tensordict_pair(
+        cls,
+        source: TensorDictBase,
+        dest: TensorDictBase,
+        in_keys: Sequence[NestedKey],
+        out_keys: Sequence[NestedKey] | None = None,
+        max_size: int = 1000,
+        storage_constructor: Callable[[int], Any] | None = None,
+        hash_module: Any = None,
+        collate_fn: Callable[[Any], Any] | None = None,
+        write_fn: Callable[..., Any] | None = None,
+    ) -> Self:
+        """Makes an empty map.
+
+        Args:
+            source: An example of a key, which must have ``in_keys``.
+            dest: An example of a value, which must have ``out_keys``.
+            in_keys: The entries that make up a key.
+            out_keys: As in the constructor.
+            max_size: The most keys that it may hold. A write beyond that is refused.
+            storage_constructor: Makes the storage from ``max_size``. The default one grows as
+                needed, and is saved in the state dict.
+            hash_module: As for :class:`QueryModule`.
+            collate_fn: As in the constructor.
+            write_fn: As in the constructor.
+        """
+        for example, keys in ((source, in_keys), (dest, out_keys)):
+            for key in as_keys(keys, "keys"):
+                require(example, key, "TensorDictMap", "Check its in_keys and out_keys.")
+        return cls(
+            query_module=QueryModule(in_keys, hash_module=hash_module),
+            storage=(storage_constructor or RowStorage)(max_size),
+            collate_fn=collate_fn,
+            out_keys=out_keys,
+            write_fn=write_fn,
+        )
+
+    @property
+    def max_size(self) -> int:
+        """The most keys that the map may hold."""
+        storage = self.storage
+        return len(storage) if isinstance(storage, TensorDictBase) else storage.max_size
+
+    def contains(self, item: TensorDictBase) -> Tensor:
+        """Tells for each batch element whether it is a key."""
+        return self._indices(item) < len(self)
+
+    def clear(self) -> None:
+        """Forgets every key."""
+        self._numbering._keep_first(0)
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Writes the stored values into ``tensordict``, and returns it."""
+        return tensordict.update(self[tensordict])
+
+    def __len__(self) -> int:
+        return len(self._numbering)
+
+    def __contains__(self, item: TensorDictBase) -> bool:
+        return bool(self.contains(item).all())
+
+    def __getitem__(self, item: TensorDictBase) -> Any:
+        index = self._indices(item)
+        if (unknown := index >= len(self)).any():
+            raise NotStoredError(
+                f"{int(unknown.sum())} of {index.numel()} keys are not in the map, the first at "
+                f"{unknown.nonzero()[0].tolist()}. Select the known ones with contains()."
+            )
+        rows = self.storage[index.flatten()]
+        rows = rows if self.collate_fn is None else self.collate_fn(rows)
+        return rows if index.ndim == 1 else rows.reshape(index.shape) if index.ndim else rows[0]
+
+    def __setitem__(self, item: TensorDictBase, value: TensorDictBase) -> None:
+        if value.batch_size != item.batch_size:
+            raise ValueError(
+                f"The keys have batch shape {list(item.shape)}, and the values {list(value.shape)}."
+            )
+        for key in self._kept:
+            require(value, key, self, "Check its out_keys.")
+        value = value.select(*self._kept) if self._kept else value
+        value, known = value.reshape(-1) if value.ndim else value.unsqueeze(0), len(self)
+        try:
+            query = self.query_module(item, clone=True)
+            if len(self) > self.max_size:
+                raise ValueError(
+                    f"The map would hold {len(self)} keys, and max_size={self.max_size}."
+                )
+            if len(value):
+                index, value = self._merged(query[self.query_module.index_key], value, known)
+                self.storage[index] = value
+        except BaseException:
+            self._numbering._keep_first(known)
+            raise
+        self.out_keys = self.out_keys or leaf_keys(value)
+        if not item.is_locked:
+            item.update(query.select(*self.query_module.out_keys))
+
+    @property
+    def _numbering(self) -> Any:
+        return self.query_module.hash_to_int
+
+    def _indices(self, item: TensorDictBase) -> Tensor:
+        query = self.query_module(item, extend=False, write_hash=False, clone=True)
+        return query[self.query_module.index_key]
+
+    def _merged(self, index: Tensor, value: TensorDictBase, known: int) -> tuple[Tensor, Any]:
+        """Returns each index once, with what its writes come to when taken in order."""
+        writes = defaultdict(list)
+        for row, i in enumerate(index.flatten().tolist()):
+            writes[i].append(row)
+        slots = sorted(writes)  # the known ones come first
+        index = torch.tensor(slots)
+        if self.write_fn is None:
+            return index, value[torch.tensor([writes[i][-1] for i in slots])]
+        first, old = value[torch.tensor([writes[i][0] for i in slots])], int((index < known).sum())
+        parts = [self.write_fn(first[:old], self.storage[index[:old]])] if old else []
+        merged = torch.cat(parts + ([self.write_fn(first[old:])] if old < len(slots) else []))
+        pending, turn = list(enumerate(writes[i] for i in slots)), 1
+        while pending := [(place, rows) for place, rows in pending if len(rows) > turn]:
+            places, picks = torch.tensor([(place, rows[turn]) for place, rows in pending]).T
+            merged[places] = self.write_fn(value[picks], merged[places])
+            turn += 1
+        return index, merged

@@ -1,0 +1,158 @@
+"""From the contents of a tensordict to consecutive indices."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor, nn
+
+from torchrl_modules_ref._core.checks import check_layout_version, require
+from torchrl_modules_ref._core.entries import objects
+from torchrl_modules_ref._core.keys import as_key, as_keys
+from torchrl_modules_ref.data.hashing.digests import by_module
+from torchrl_modules_ref.data.hashing.siphash import SipHash
+
+Hasher = Callable[[Tensor], Tensor]
+
+
+class HashToInt(nn.Module):
+    """Numbers digests in the order in which they first arrive. The state dict keeps the numbers.
+
+    Examples:
+        >>> import torch
+        >>> from torchrl_modules_ref.data import HashToInt
+        >>> number = HashToInt()
+        >>> number(torch.tensor([70, -5, 70]), extend=True)
+        tensor([0, 1, 0])
+        >>> number(torch.tensor([-5, 8])), len(number)
+        (tensor([1, 2]), 2)
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._indices: dict[int, int] = {}
+
+    def forward(self, key: Tensor, extend: bool = False) -> Tensor:
+        """Returns the index of each digest.
+
+        Args:
+            key: Integers, of any shape.
+            extend: Whether to number new digests. Otherwise each of them gets ``len(self)``.
+        """
+        if key.is_floating_point() or key.is_complex():
+            raise TypeError(f"HashToInt takes integer digests, got {key.dtype}.")
+        known = self._indices
+        look_up = known.setdefault if extend else known.get
+        indices = [look_up(digest, len(known)) for digest in key.long().flatten().tolist()]
+        return key.new_tensor(indices, dtype=torch.long).view(key.shape)
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def get_extra_state(self) -> Tensor:
+        """Returns the digests, in the order of their indices."""
+        return torch.tensor(list(self._indices), dtype=torch.long)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """Restores the numbering."""
+        self._indices = {digest: i for i, digest in enumerate(state.tolist())}
+
+    def _keep_first(self, count: int) -> None:
+        while len(self._indices) > count:
+            self._indices.popitem()
+
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *args: Any) -> None:
+        check_layout_version(self, metadata)
+        super()._load_from_state_dict(state, prefix, metadata, *args)
+
+
+class QueryModule(TensorDictModuleBase):
+    """Gives batch elements with the same contents the same index.
+
+    Contents are told apart by a 64-bit digest. Among a million different ones, two share a digest
+    with a probability of about 3 in 100 million.
+
+    Args:
+        in_keys: The entries that make up the contents: tensors or strings.
+        index_key: Where to write the index.
+        hash_key: Where to write the digest.
+        hash_module: Maps ``[n, ...]`` to ``[n]`` integers. It may be a list or a dictionary, with
+            one for each key. Defaults to :class:`SipHash`.
+        hash_to_int: Maps digests to indices. Defaults to a new :class:`HashToInt`.
+        aggregator: Makes one digest of those of several keys. Defaults to :class:`SipHash`.
+        clone: Whether to write into a shallow copy.
+
+    Keys:
+        Reads ``[*batch, ...]``. Writes two ``int64`` entries, ``[*batch]``.
+
+    Examples:
+        >>> from tensordict import TensorDict
+        >>> from torchrl_modules_ref.data import QueryModule
+        >>> data = TensorDict(state=[4, 4, 7, 4], action=[0, 1, 0, 0], batch_size=[4])
+        >>> QueryModule(["state", "action"])(data)["_index"]
+        tensor([0, 1, 2, 0])
+    """
+
+    def __init__(
+        self,
+        in_keys: Sequence[NestedKey],
+        index_key: NestedKey = "_index",
+        hash_key: NestedKey = "_hash",
+        *,
+        hash_module: Hasher | Sequence[Hasher] | Mapping[NestedKey, Hasher] | None = None,
+        hash_to_int: Callable[..., Tensor] | None = None,
+        aggregator: Hasher | None = None,
+        clone: bool = False,
+    ) -> None:
+        super().__init__()
+        self.in_keys = keys = as_keys(in_keys, "in_keys")
+        self.index_key, self.hash_key = as_key(index_key, "index_key"), as_key(hash_key, "hash_key")
+        self.out_keys, self.clone = [self.index_key, self.hash_key], clone
+        given: Any = SipHash() if hash_module is None else hash_module
+        if isinstance(given, Mapping):
+            given = [given[key] for key in keys if key in given]
+        hashers = given if isinstance(given, Sequence) else [given] * len(keys)
+        if not keys or len(hashers) != len(keys):
+            raise ValueError(f"Give at least one key, and a hash_module for each of {keys}.")
+        self.hash_module = dict(zip(keys, hashers, strict=True))
+        self.hashers = nn.ModuleList([x for x in hashers if isinstance(x, nn.Module)])
+        self.hash_to_int = HashToInt() if hash_to_int is None else hash_to_int
+        self.aggregator = SipHash() if aggregator is None and len(keys) > 1 else aggregator
+
+    def forward(
+        self,
+        tensordict: TensorDictBase,
+        *,
+        extend: bool = True,
+        write_hash: bool = True,
+        clone: bool | None = None,
+    ) -> TensorDictBase:
+        """Writes the index of each batch element.
+
+        Args:
+            tensordict: The contents.
+            extend: Whether new contents get new indices. Otherwise they get the next free one.
+            write_hash: Whether to write the digest too.
+            clone: Overrides the constructor's ``clone``.
+        """
+        batch, parts = tensordict.batch_size, []
+        for key, hasher in self.hash_module.items():
+            value = require(tensordict, key, self, "Check its in_keys.")
+            if isinstance(value, Tensor):
+                rows: Any = value.reshape(batch.numel(), *value.shape[len(batch) :])
+            else:
+                rows = objects(value)
+            parts.append(by_module(rows, hasher))
+        digests = parts[0]
+        if self.aggregator is not None:
+            digests = self.aggregator(torch.stack(parts, -1))
+        if digests.numel() != batch.numel():
+            raise ValueError(
+                f"{batch.numel()} elements need one integer each, but the digests have shape "
+                f"{list(digests.shape)}. Pass an aggregator, such as SipHash()."
+            )
+        out = tensordict.copy() if (self.clone if clone is None else clone) else tensordict
+        out.set(self.index_key, self.hash_to_int(digests.flatten(), extend=extend).view(batch))
+        return out.set(self.hash_key, digests.view(batch)) if write_hash else out

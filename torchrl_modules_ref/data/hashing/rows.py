@@ -1,0 +1,68 @@
+"""The default storage of a TensorDictMap."""
+
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDict, TensorDictBase
+from torch import Tensor, nn
+
+from torchrl_modules_ref._core.checks import check_layout_version, check_positive_int, leaf_keys
+from torchrl_modules_ref._core.entries import from_objects, objects
+
+
+class RowStorage(nn.Module):
+    """Columns that take their layout from the first write, and grow by doubling."""
+
+    def __init__(self, max_size: int) -> None:
+        super().__init__()
+        self.max_size = check_positive_int("max_size", max_size)
+        self._columns: dict[NestedKey, Any] = {}  # a tensor, or a list of objects
+
+    def __getitem__(self, index: Tensor) -> TensorDictBase:
+        rows = TensorDict(batch_size=index.shape)
+        for key, column in self._columns.items():
+            if isinstance(column, Tensor):
+                rows.set(key, column[index.to(column.device)])
+            else:
+                rows.set(key, from_objects([column[i] for i in index.tolist()], index.shape))
+        return rows
+
+    def __setitem__(self, index: Tensor, rows: TensorDictBase) -> None:
+        values = {key: rows.get(key) for key in leaf_keys(rows)}
+        if self._columns and _layout(values) != _layout(self._columns):
+            raise ValueError(f"The rows hold {_layout(self._columns)}, but got {_layout(values)}.")
+        size = int(index.max()) + 1
+        for key, value in values.items():
+            if isinstance(value, Tensor):
+                column = self._columns.get(key, value.detach()[:0])
+                if len(column) < size:
+                    extra = min(2 * size, self.max_size) - len(column)
+                    column = torch.cat([column, column.new_zeros(extra, *column.shape[1:])])
+                column[index.to(column.device)] = value.detach().to(column.device)
+            else:
+                column = self._columns.get(key, [])
+                column += [None] * (size - len(column))
+                for i, item in zip(index.tolist(), objects(value), strict=True):
+                    column[i] = item
+            self._columns[key] = column
+
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *args: Any) -> None:
+        check_layout_version(self, metadata)
+        super()._load_from_state_dict(state, prefix, metadata, *args)
+
+    def get_extra_state(self) -> dict[NestedKey, Any]:
+        return _copied(self._columns)
+
+    def set_extra_state(self, state: dict[NestedKey, Any]) -> None:
+        self._columns = _copied(state)
+
+
+def _layout(columns: dict[NestedKey, Any]) -> dict[NestedKey, Any]:
+    return {
+        key: (x.dtype, list(x.shape[1:])) if isinstance(x, Tensor) else "objects"
+        for key, x in columns.items()
+    }
+
+
+def _copied(columns: dict[NestedKey, Any]) -> dict[NestedKey, Any]:
+    return {key: x.clone() if isinstance(x, Tensor) else list(x) for key, x in columns.items()}

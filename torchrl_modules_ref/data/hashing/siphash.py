@@ -1,0 +1,110 @@
+"""SipHash (Aumasson and Bernstein, 2012), for each row of a tensor."""
+
+import math
+import struct
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchrl_modules_ref._core.checks import check_positive_int
+from torchrl_modules_ref._core.tracing import is_readable
+
+_CONSTANTS = struct.unpack(">4q", b"somepseudorandomlygeneratedbytes")
+
+
+class SipHash(nn.Module):
+    """Gives each row of a tensor its 64-bit SipHash, the same in every process and on every device.
+
+    The message is the row's values as they are stored, in row-major order and little-endian, so
+    −0.0 and 0.0 differ. A ``bfloat16`` row is read as ``float16`` if that loses nothing, and as
+    ``float32`` otherwise.
+
+    Args:
+        as_tensor: If false, returns each row's message as ``bytes``, to use as a dictionary key.
+        key: The 16 bytes of the key.
+        rounds: The rounds for each word, and at the end. ``(2, 4)`` is the paper's SipHash-2-4.
+
+    Keys:
+        Takes ``[n, ...]`` of any dtype, and returns ``int64``, ``[n]``.
+
+    Examples:
+        >>> import torch
+        >>> from torchrl_modules_ref.data import SipHash
+        >>> SipHash()(torch.tensor([[0.1, 0.2]]))
+        tensor([-4669941682990263259])
+
+        The paper's test vector:
+
+        >>> digest = SipHash(key=bytes(range(16)), rounds=(2, 4))(torch.arange(15).byte()[None])
+        >>> hex(digest.item() % 2**64)
+        '0xa129ca6149be45e5'
+    """
+
+    def __init__(
+        self, as_tensor: bool = True, *, key: bytes = bytes(16), rounds: tuple[int, int] = (1, 3)
+    ) -> None:
+        super().__init__()
+        if not isinstance(key, bytes) or len(key) != 16:
+            raise ValueError("key must be a bytes object of length 16.")
+        if not isinstance(rounds, tuple | list) or len(rounds) != 2:
+            raise ValueError(f"rounds must be a pair, such as (2, 4), got {rounds!r}.")
+        self.as_tensor, self.rounds = as_tensor, [check_positive_int("rounds", n) for n in rounds]
+        self._start = [
+            c ^ k for c, k in zip(_CONSTANTS, struct.unpack("<2q", key) * 2, strict=True)
+        ]
+
+    def forward(self, x: Tensor) -> Any:
+        """Returns the digest of each row."""
+        if not isinstance(x, Tensor) or not x.ndim:
+            got = "a scalar" if isinstance(x, Tensor) else f"a {type(x).__name__}"
+            raise TypeError(f"SipHash takes a tensor of rows, got {got}. Hash takes other values.")
+        rows = x.detach().to_dense().reshape(len(x), math.prod(x.shape[1:]))
+        if rows.dtype != torch.bfloat16:
+            return self._digests(rows)
+        narrow, wide = self._digests(rows.half()), self._digests(rows.float())
+        fits = ((rows.half().float() == rows) | rows.isnan()).all(1)
+        if self.as_tensor:
+            return torch.where(fits, narrow, wide)
+        return [a if fit else b for fit, a, b in zip(fits.tolist(), narrow, wide, strict=True)]
+
+    def _digests(self, rows: Tensor) -> Any:
+        flat = rows.resolve_conj().resolve_neg().contiguous().view(-1)
+        flat = flat.as_strided(flat.shape, (1,))  # one element counts as contiguous at any stride
+        data = flat.view(torch.uint8).view(len(rows), rows.shape[1] * rows.element_size())
+        if not self.as_tensor:
+            return [row.tobytes() for row in data.numpy(force=True)]
+        if not (is_readable(data) and data.is_cpu):
+            return siphash_in_torch(data, self._start, *self.rounds)
+        from torchrl_modules_ref.data.hashing.siphash_kernel import siphash
+
+        return torch.from_numpy(siphash(data.numpy(), self._start, *self.rounds))
+
+
+def siphash_in_torch(rows: Tensor, start: list[int], per_word: int, final: int) -> Tensor:
+    """Hashes ``uint8`` rows with ``int64`` operations, whose sums wrap as unsigned ones do."""
+    count, length = rows.shape
+    tail = rows.new_zeros(count, 7 - length % 8), rows.new_full((count, 1), length % 256)
+    words = torch.cat([rows, *tail], 1).view(torch.int64)
+    a, b, c, d = (words.new_full((count,), value) for value in start)
+    for word in words.unbind(1):
+        a, b, c, d = _mix(a, b, c, d ^ word, per_word)
+        a = a ^ word
+    a, b, c, d = _mix(a, b, c ^ 0xFF, d, final)
+    return a ^ b ^ c ^ d
+
+
+def _mix(a: Tensor, b: Tensor, c: Tensor, d: Tensor, rounds: int) -> tuple[Tensor, ...]:
+    for _ in range(rounds):
+        a, c = a + b, c + d
+        b, d = _rotated(b, 13) ^ a, _rotated(d, 16) ^ c
+        a, c = _rotated(a, 32) + d, c + b
+        b, d = _rotated(b, 17) ^ c, _rotated(d, 21) ^ a
+        c = _rotated(c, 32)
+    return a, b, c, d
+
+
+def _rotated(x: Tensor, bits: int) -> Tensor:
+    return (x << bits) | (
+        (x >> (64 - bits)) & ((1 << bits) - 1)
+    )  # the mask drops copies of the sign

@@ -1,0 +1,156 @@
+"""The table from digests back to values, and its saved form."""
+
+import copy
+import itertools
+import struct
+from collections import OrderedDict
+from collections.abc import MutableMapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchrl_modules_ref._core.checks import check_choice, check_positive_int
+from torchrl_modules_ref.data.hashing.encoding import decode, encode, kind_of
+
+FORMAT, VERSION = "hash table", 1
+
+
+class Table:
+    """Guards a user's dictionary against collisions and growth. A failed call changes nothing."""
+
+    def __init__(self, items: MutableMapping[Any, Any], limit: int | None, when_full: str) -> None:
+        if not isinstance(items, MutableMapping):
+            raise TypeError(f"repertoire must be a dict, such as {{}}, got {type(items).__name__}.")
+        check_choice("when_full", when_full, ("raise", "evict"))
+        self.items, self.when_full = items, when_full
+        self.limit = None if limit is None else check_positive_int("max_size", limit)
+        # The order of use again, because a dict is slow to find its first key after deletions.
+        self._ages: OrderedDict[Any, None] = OrderedDict()
+
+    def add(self, keys: Sequence[Any], values: Sequence[Any]) -> None:
+        items, evicts = self.items, self.limit is not None and self.when_full == "evict"
+        seen: dict[Any, Any] = {}
+        for key, value in zip(keys, values, strict=True):
+            if (known := seen.get(key)) is None:
+                if (known := items.get(key)) is None:
+                    known = value if type(value) is str else _snapshot(value)
+                    seen[key] = known
+                    continue
+                seen[key] = known
+            if not (type(value) is type(known) is str and value == known):
+                _check_same(key, known, value)
+        if (
+            self.limit
+            and not evicts
+            and ((size := len(items) + sum(key not in items for key in seen)) > self.limit)
+        ):
+            raise ValueError(
+                f"The table would have {size} values, and max_size={self.limit}. Raise the limit, "
+                "or pass when_full='evict'."
+            )
+        if evicts:
+            self._store_and_evict(keys, seen)
+        else:
+            items.update(seen)
+
+    def replace(self, keys: Sequence[Any], values: Sequence[Any]) -> None:
+        checked = Table({}, self.limit, self.when_full)
+        checked.add(keys, values)
+        self.items.clear()
+        self.items.update(checked.items)
+        self._ages = checked._ages
+
+    def find(self, keys: Sequence[Any]) -> list[Any]:
+        try:
+            return [self.items[key] for key in keys]
+        except KeyError as error:
+            evicted = " It may have been evicted." * (self.when_full == "evict")
+            raise KeyError(
+                f"The digest {_shown(error.args[0])} is not among the {len(self.items)} in the "
+                f"table.{evicted} If workers made it, call update_repertoire(env) first."
+            ) from None
+
+    def _store_and_evict(self, keys: Sequence[Any], seen: dict[Any, Any]) -> None:
+        items = self.items
+        if len(self._ages) != len(items):  # the dictionary has another writer
+            self._ages = OrderedDict.fromkeys(items)
+        for key in keys:
+            items.pop(key, None)
+            items[key], self._ages[key] = seen[key], None
+            self._ages.move_to_end(key)
+        while len(items) > (self.limit or 0):
+            items.pop(self._ages.popitem(last=False)[0], None)
+
+
+def keys_of(digests: Tensor) -> list[Any]:
+    """Returns a dictionary key for each row: a number, or a tuple of them."""
+    if digests.ndim == 1:
+        return digests.tolist()
+    rows = digests.flatten(1)
+    if rows.dtype == torch.uint8 and rows.numel():
+        return list(struct.iter_unpack(f"{rows.shape[1]}B", rows.numpy(force=True).tobytes()))
+    return list(map(tuple, rows.tolist()))
+
+
+def pack(items: MutableMapping[Any, Any], recipe: str) -> dict[str, Any]:
+    """Returns a table as four tensors, which load quickly and without running pickled code."""
+    messages = [encode(value, exact=True) for value in items.values()]
+    digests = np.array(list(items))
+    if digests.size and digests.dtype.kind == "i" and 0 <= digests.min() <= digests.max() < 256:
+        digests = digests.astype(np.uint8)
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "recipe": recipe,
+        "digests": torch.from_numpy(digests),
+        "kinds": torch.tensor(list(map(kind_of, items.values())), dtype=torch.uint8),
+        "sizes": torch.tensor(list(map(len, messages)), dtype=torch.long),
+        "values": torch.from_numpy(np.frombuffer(bytearray().join(messages), np.uint8).copy()),
+    }
+
+
+def is_packed(state: Any) -> bool:
+    return isinstance(state, dict) and state.get("format") == FORMAT
+
+
+def unpack(state: Any) -> tuple[list[Any], list[Any]]:
+    """Returns the keys and the values of a packed table."""
+    if not is_packed(state):
+        raise ValueError(f"The saved state is not a {FORMAT}.")
+    if state.get("version") != VERSION:
+        raise ValueError(
+            f"The saved table has version {state.get('version')}, and this release reads version "
+            f"{VERSION}. Upgrade torchrl_modules_ref."
+        )
+    try:
+        keys, sizes = keys_of(state["digests"]), state["sizes"].tolist()
+        data = state["values"].numpy(force=True).tobytes()
+        if len(keys) != len(sizes) or sum(sizes) != len(data) or min(sizes, default=0) < 0:
+            raise ValueError("its sizes disagree")
+        spans = itertools.pairwise([0, *itertools.accumulate(sizes)])
+        pairs = zip(spans, state["kinds"].tolist(), strict=True)
+        return keys, [decode(data[start:end], kind) for (start, end), kind in pairs]
+    except (AttributeError, LookupError, TypeError, ValueError, struct.error) as error:
+        raise ValueError(f"The saved table is damaged: {error!r}.") from error
+
+
+def _snapshot(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.detach().to("cpu", copy=True)
+    encode(value)  # refuses now what could not be saved later
+    return copy.copy(value)
+
+
+def _check_same(key: Any, known: Any, value: Any) -> None:
+    if encode(known) != encode(value):
+        raise ValueError(
+            f"Two values have the digest {_shown(key)}: {known!r:.200} and {value!r:.200}. A table "
+            "needs a hash_fn that tells them apart."
+        )
+
+
+def _shown(key: Any) -> str:
+    is_bytes = isinstance(key, tuple) and all(type(x) is int and 0 <= x < 256 for x in key)
+    return bytes(key).hex() if is_bytes else str(key)
