@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDictBase
-from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictSequential, dispatch
+from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictSequential
 from torch import Tensor
 
 from torchrl_modules_ref._core.checks import check_choice, check_same_shape, require
+from torchrl_modules_ref._core.dispatching import dispatched
 from torchrl_modules_ref._core.keys import as_key, as_keys
 from torchrl_modules_ref._core.modes import thread_modes
 from torchrl_modules_ref._core.tracing import is_readable
@@ -95,7 +96,7 @@ class QValueModule(TensorDictModuleBase):
     def _action_key(self) -> NestedKey:
         return self.out_keys_source[0]
 
-    @dispatch(auto_batch_size=False)
+    @dispatched
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Writes the greedy action and its value."""
         action_key, values_key, chosen_key = self.out_keys_source
