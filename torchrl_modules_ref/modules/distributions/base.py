@@ -1,0 +1,79 @@
+"""What the distributions share: shapes, expansion, and the checks of a normal's parameters."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from torchrl_modules_ref._core.modes import thread_modes
+from torchrl_modules_ref._core.tracing import is_readable
+
+Scale = Tensor | float | Callable[[Tensor], Tensor]
+
+
+def may_check(tensor: Tensor) -> bool:
+    return not thread_modes.in_loss and is_readable(tensor)
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """Returns at least float32, because torch's special functions lack the half precisions."""
+    return tensor.float() if tensor.dtype.itemsize < 4 else tensor
+
+
+def normal_parameters(loc: Tensor, scale: Scale, limit: float | None) -> tuple[Tensor, Tensor]:
+    """Returns ``loc``, softly held within ``±limit``, and ``scale``, as tensors of one shape."""
+    if not isinstance(loc, Tensor) or scale is None:
+        raise TypeError(
+            f"A normal needs a tensor loc and a scale, got {type(loc).__name__} and "
+            f"{type(scale).__name__}. In a policy, check that the network writes both keys."
+        )
+    if limit is not None:
+        loc = (loc / limit).tanh() * limit
+    if not isinstance(scale, Tensor):
+        scale = scale(loc) if callable(scale) else scale
+        scale = torch.as_tensor(scale, dtype=loc.dtype, device=loc.device)
+    if may_check(scale) and scale.numel() and (least := scale.min().item()) <= 0:
+        raise ValueError(
+            f"scale must be positive, got {least}. End the network with NormalParamExtractor."
+        )
+    return (loc, scale) if loc.shape == scale.shape else torch.broadcast_tensors(loc, scale)
+
+
+class ActionDistribution(Distribution):
+    """A distribution that holds its tensors itself, where torch would nest other distributions."""
+
+    arg_constraints: ClassVar[dict[str, Any]] = {}
+    has_rsample = True
+    _validate_args = False
+    # The attributes whose shapes start with the batch shape.
+    _batched: ClassVar[tuple[str, ...]]
+
+    def _set_shape(self, shape: torch.Size, event_dims: int) -> None:
+        cut = len(shape) - event_dims
+        if not 0 <= cut <= len(shape):
+            raise ValueError(
+                f"An action cannot have {event_dims} dimensions, because the parameters have "
+                f"shape {list(shape)}. Give between 0 and {len(shape)} event dimensions."
+            )
+        self._batch_shape, self._event_shape = shape[:cut], shape[cut:]
+
+    def _sum_event(self, terms: Tensor) -> Tensor:
+        dims = len(self._event_shape)
+        return terms.sum(tuple(range(-dims, 0))) if dims else terms
+
+    def expand(self, batch_shape: Sequence[int], _instance: None = None) -> Self:
+        """Returns the same distribution with a larger batch shape, without copying its tensors."""
+        new = copy.copy(self)
+        new._batch_shape = torch.Size(batch_shape)
+        for name in self._batched:
+            if (tensor := getattr(self, name)) is not None:
+                rest = tensor.shape[len(self._batch_shape) :]
+                setattr(new, name, tensor.expand(new._batch_shape + rest))
+        return new
+
+    def __repr__(self) -> str:
+        shapes = f"batch_shape={list(self.batch_shape)}, event_shape={list(self.event_shape)}"
+        return f"{type(self).__name__}({shapes})"

@@ -1,0 +1,140 @@
+"""Distributions with all their mass on one point, for deterministic policies."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.distributions import constraints
+
+from torchrl_modules_ref.modules.distributions.base import ActionDistribution
+from torchrl_modules_ref.modules.distributions.bounds import Bounds
+
+
+class Delta(ActionDistribution):
+    r"""The distribution that always gives ``param``.
+
+    .. math:: \log p(a) = \begin{cases}
+        +\infty & |a - \mathrm{param}| \le \mathrm{atol} + \mathrm{rtol}\,|\mathrm{param}|
+        \text{ in every element} \\ -\infty & \text{otherwise} \end{cases}
+
+    Args:
+        param: The point.
+        atol: The absolute tolerance of :meth:`log_prob`.
+        rtol: Its relative tolerance.
+        batch_shape: The leading dimensions. By default, those that ``event_shape`` leaves.
+        event_shape: The shape of one action. By default, what ``batch_shape`` leaves, or else the
+            last dimension.
+
+    Examples:
+        >>> import torch
+        >>> from torchrl_modules_ref.modules import Delta
+        >>> dist = Delta(torch.tensor([1.0, 2.0]), atol=0.1, rtol=0.1)
+        >>> dist.sample()
+        tensor([1., 2.])
+        >>> dist.log_prob(torch.tensor([[1.0, 2.25], [1.25, 2.0]]))  # tolerances: 0.2 and 0.3
+        tensor([inf, -inf])
+    """
+
+    _batched = ("param",)
+
+    def __init__(
+        self,
+        param: Tensor,
+        atol: float = 1e-6,
+        rtol: float = 1e-6,
+        batch_shape: Sequence[int] | None = None,
+        event_shape: Sequence[int] | None = None,
+    ) -> None:
+        if not isinstance(param, Tensor):
+            raise TypeError(
+                f"param must be a tensor, got {type(param).__name__}. In a policy, check that the "
+                "network writes that key."
+            )
+        if event_shape is None:
+            event_shape = param.shape[-1 if batch_shape is None else len(batch_shape) :]
+        if batch_shape is None:
+            batch_shape = param.shape[: max(param.ndim - len(event_shape), 0)]
+        shape = torch.Size((*batch_shape, *event_shape))
+        self.param = param if param.shape == shape else param.expand(shape)
+        self.atol, self.rtol = atol, rtol
+        self._set_shape(shape, len(event_shape))
+
+    def update(self, param: Tensor) -> None:
+        """Moves the point."""
+        self.param = param
+        self._set_shape(param.shape, len(self._event_shape))
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        """Returns the point, repeated, with its gradient."""
+        return self.param.expand(*sample_shape, *self.param.shape) if sample_shape else self.param
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        """Returns the point, repeated, without its gradient."""
+        return self.rsample(sample_shape).detach()
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        """Returns ``inf`` at the point and ``-inf`` elsewhere."""
+        is_near = (value - self.param).abs() <= self.atol + self.rtol * self.param.abs()
+        is_near = is_near.all(tuple(range(-len(self._event_shape), 0)))
+        log_prob = torch.where(is_near, math.inf, -math.inf)
+        return log_prob.to(self.param.dtype) if self.param.is_floating_point() else log_prob
+
+    @property
+    def support(self) -> constraints.Constraint:
+        """The real numbers."""
+        return constraints.independent(constraints.real, len(self._event_shape))
+
+    @property
+    def deterministic_sample(self) -> Tensor:
+        """The point."""
+        return self.param
+
+    mean = median = mode = deterministic_sample
+
+
+class TanhDelta(Delta):
+    r"""The distribution that always gives ``param``, squashed between two bounds.
+
+    .. math:: a = \frac{h + l}{2} + \frac{h - l}{2} \tanh(\mathrm{param})
+
+    Args:
+        param: The point before squashing.
+        low: The lower bound :math:`l`, a number or a tensor.
+        high: The upper bound :math:`h`.
+        event_dims: How many of the last dimensions make one action.
+        atol: The absolute tolerance of :meth:`log_prob`, in the action's units.
+        rtol: Its relative tolerance.
+        safe: Whether to keep the action strictly between the bounds.
+
+    Examples:
+        >>> import torch
+        >>> from torchrl_modules_ref.modules import TanhDelta
+        >>> TanhDelta(torch.tensor([0.0, 0.5]).atanh(), low=1.0, high=5.0).sample()
+        tensor([3., 4.])
+    """
+
+    def __init__(
+        self,
+        param: Tensor,
+        low: Tensor | float = -1.0,
+        high: Tensor | float = 1.0,
+        event_dims: int = 1,
+        atol: float = 1e-6,
+        rtol: float = 1e-6,
+        safe: bool = True,
+    ) -> None:
+        super().__init__(param, atol, rtol)
+        self._bounds = Bounds(low, high, param)
+        self.low, self.high, self.safe = self._bounds.low, self._bounds.high, safe
+        self.param = self._bounds.stretch(self._bounds.broadcast(param).tanh(), safe)
+        self._set_shape(self.param.shape, event_dims)
+
+    def update(self, param: Tensor) -> None:
+        """Moves the point, which is given before squashing."""
+        super().update(self._bounds.stretch(param.tanh(), self.safe))
+
+    @property
+    def support(self) -> constraints.Constraint:
+        """The interval between the bounds."""
+        return self._bounds.constraint(len(self._event_shape))

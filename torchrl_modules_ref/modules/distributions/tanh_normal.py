@@ -1,0 +1,204 @@
+"""A normal distribution squashed by tanh."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.distributions import Independent, Normal, register_kl
+
+from torchrl_modules_ref.modules.distributions.base import Scale, may_check, widened
+from torchrl_modules_ref.modules.distributions.bounded_normal import BoundedNormal
+
+_SQRT_2, _SQRT_2PI = math.sqrt(2), math.sqrt(2 * math.pi)
+
+
+class TanhNormal(BoundedNormal):
+    r"""A normal distribution, squashed by tanh between two bounds.
+
+    .. math::
+        a = \frac{h + l}{2} + \frac{h - l}{2} \tanh x, \quad x \sim \mathcal N(\mu, \sigma^2),
+        \qquad p(a) = \mathcal N(x; \mu, \sigma^2) \, \frac{h - l}{2 (a - l)(h - a)}
+
+    In float32, every :math:`x` beyond about 7 gives the same action. So within
+    :math:`2 \cdot 10^{-6} \max(|l|, |h|)` of a bound, :meth:`log_prob` gives the mean density of
+    that strip: the mass of the normal's tail over the strip's width. The mass stays one, and a
+    log-probability depends on the stored action alone, so PPO's ratios start at 1. A fresh
+    :meth:`rsample` still gets the exact gradient through :math:`x`, which draws a saturated SAC
+    policy back. The entropy has no closed form.
+
+    Args:
+        loc: The normal's mean :math:`\mu`.
+        scale: Its standard deviation :math:`\sigma`: a tensor, a number, or a function of ``loc``.
+        upscale: The limit :math:`u` for ``tanh_loc``.
+        low: The lower bound :math:`l`, a number or a tensor.
+        high: The upper bound :math:`h`.
+        event_dims: How many of the last dimensions make one action. By default 1, or 0 for a scalar.
+        tanh_loc: Whether to replace :math:`\mu` by :math:`u \tanh(\mu / u)`.
+        safe_tanh: Whether to keep actions strictly between the bounds.
+
+    Examples:
+        >>> import torch
+        >>> from torchrl_modules_ref.modules import TanhNormal
+        >>> dist = TanhNormal(torch.tensor([0.5]).atanh(), scale=0.5, low=1.0, high=5.0)
+        >>> dist.deterministic_sample  # 3 + 2 * 0.5
+        tensor([4.])
+        >>> dist.log_prob(torch.tensor([4.0])).exp()  # 0.3989 / 0.5 * 4 / (2 * 3 * 1)
+        tensor(0.5319)
+        >>> dist.log_prob(torch.tensor([100.0]))
+        tensor(-inf)
+
+        A saturated policy gives the same log-probability when it acts and when it learns:
+
+        >>> loc = torch.tensor([20.0], requires_grad=True)
+        >>> action, log_prob = TanhNormal(loc, 1.0).rsample_and_log_prob()
+        >>> (TanhNormal(loc, 1.0).log_prob(action.detach()) - log_prob).exp().item()
+        1.0
+        >>> torch.autograd.grad(log_prob, loc)  # 2 tanh(x)
+        (tensor([2.]),)
+    """
+
+    def __init__(
+        self,
+        loc: Tensor,
+        scale: Scale,
+        upscale: float = 5.0,
+        low: Tensor | float = -1.0,
+        high: Tensor | float = 1.0,
+        event_dims: int | None = None,
+        tanh_loc: bool = False,
+        safe_tanh: bool = True,
+    ) -> None:
+        super().__init__(loc, scale, upscale, low, high, tanh_loc, event_dims)
+        self.safe_tanh = safe_tanh
+
+    def _hold(self, loc: Tensor, scale: Tensor, event_dims: int | None) -> None:
+        super()._hold(loc, scale, event_dims)
+        # The last action that was drawn with a gradient, and its x.
+        self._drawn: tuple[Tensor, Tensor] | None = None
+
+    def _squash(self, x: Tensor) -> Tensor:
+        return self._bounds.stretch(x.tanh(), self.safe_tanh)
+
+    def _draw_x(self, sample_shape: Sequence[int]) -> Tensor:
+        loc = self.loc
+        noise = torch.randn((*sample_shape, *loc.shape), dtype=loc.dtype, device=loc.device)
+        return loc.addcmul(noise, self.scale)
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        """Draws actions that carry no gradient."""
+        return self._squash(self._draw_x(sample_shape).detach()).detach()
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        """Draws actions that are differentiable in the parameters."""
+        x = self._draw_x(sample_shape)
+        action = self._squash(x)
+        if x.requires_grad:
+            self._drawn = action, x
+        return action
+
+    def sample_and_log_prob(self, sample_shape: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
+        """Returns :meth:`sample` and its :meth:`log_prob`."""
+        action = self.sample(sample_shape)
+        return action, self.log_prob(action)
+
+    def rsample_and_log_prob(self, sample_shape: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
+        """Returns :meth:`rsample` and its :meth:`log_prob`."""
+        action = self.rsample(sample_shape)
+        return action, self.log_prob(action)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        """Returns the log-density of actions, which is ``-inf`` outside the bounds."""
+        if self._drawn is None or value is not self._drawn[0]:
+            return self._log_density(value)
+        with torch.no_grad():
+            log_prob = self._log_density(value).detach()
+        # With the noise held fixed, only these terms depend on the parameters.
+        x = self._drawn[1]
+        terms = self._sum_event(
+            2 * torch.logaddexp(x, -x) - (self.scale * self._bounds.width).log()
+        )
+        return log_prob + (terms - terms.detach())
+
+    def _log_density(self, action: Tensor) -> Tensor:
+        bounds, scale = self._bounds, widened(self.scale)
+        strip = 2 * bounds.margin
+        wide = widened(action)
+        to_low, to_high = wide - bounds.low, bounds.high - wide
+        gap = torch.minimum(to_low, to_high)
+        to_low, to_high = to_low.clamp_min(strip), to_high.clamp_min(strip)
+        twice_x = (to_low / to_high).log()
+        z = twice_x.sub(self.loc, alpha=2) / (scale * (2 * _SQRT_2))  # (x - loc) / (scale √2)
+        # The tail's mass is exp(-z²) erfcx(z) / 2, with z counted outwards. Below -6 that is 1.
+        # torch's log_ndtr would do, but its gradient overflows.
+        outward = (z * twice_x.sign()).clamp_min(-6)
+        in_strip = gap <= strip
+        z = torch.where(in_strip, outward, z)
+        divisor = torch.where(
+            in_strip,
+            torch.special.erfcx(outward).reciprocal() * (2 * strip),
+            to_low * to_high * scale * (2 * _SQRT_2PI / bounds.width),
+        )
+        surprise = divisor.log().addcmul(z, z).masked_fill(gap < 0, math.inf)
+        return -self._sum_event(surprise).to(torch.promote_types(action.dtype, self.loc.dtype))
+
+    @property
+    def deterministic_sample(self) -> Tensor:
+        """The squashed ``loc``, which is the median."""
+        return self._squash(self.loc)
+
+    median = deterministic_sample
+
+    @property
+    def mean(self) -> Tensor:
+        """The mean, by quadrature."""
+        loc, scale = widened(self.loc).unsqueeze(-1), widened(self.scale).unsqueeze(-1)
+        step = 0.25
+        nodes = torch.arange(-64, 65, dtype=loc.dtype, device=loc.device) * step
+        # The trapezoid rule needs a smooth integrand. For a wide normal, integrate by parts.
+        narrow = (loc + scale * nodes).tanh() * (-(nodes**2) / 2).exp() / _SQRT_2PI
+        wide = ((loc - nodes) / (scale * _SQRT_2)).erf() / (2 * nodes.cosh() ** 2)
+        unit = torch.where(scale < 1, narrow, wide).sum(-1) * step
+        return self._bounds.stretch(unit.to(self.loc.dtype), safe=True)
+
+    @property
+    def mode(self) -> Tensor:
+        r"""The densest action, where :math:`x = \mu + 2 \sigma^2 \tanh x`."""
+        loc, gain = widened(self.loc), 2 * widened(self.scale) ** 2
+        # The higher peak is on loc's side. Newton's method falls to it from beyond.
+        side = torch.where(loc < 0, -1, 1)
+        x = loc + side * gain
+        for _ in range(25):
+            y = x.tanh()
+            x = x - (x - loc - gain * y) / (1 - gain * (1 - y * y)).clamp_min(1e-6)
+        return self._squash(x.to(self.loc.dtype))
+
+    def get_mode(self) -> Tensor:
+        """Returns :attr:`mode`."""
+        return self.mode
+
+    @property
+    def root_dist(self) -> Normal:
+        """The normal of each element, before squashing."""
+        return Normal(self.loc, self.scale, validate_args=False)
+
+    @property
+    def base_dist(self) -> Independent:
+        """The normal of a whole action, before squashing."""
+        return Independent(self.root_dist, len(self._event_shape), validate_args=False)
+
+
+@register_kl(TanhNormal, TanhNormal)
+def _kl(p: TanhNormal, q: TanhNormal) -> Tensor:
+    """One bijection applied to both leaves the normals' divergence as it is."""
+    differs = (p.low != q.low) | (p.high != q.high)
+    is_known = not isinstance(differs, Tensor) or may_check(differs)
+    if p.event_shape != q.event_shape or (is_known and _any(differs)):
+        raise NotImplementedError("The divergence needs equal bounds and equal event shapes.")
+    ratio, shift = p.scale / q.scale, (p.loc - q.loc) / q.scale
+    terms = (ratio**2 + shift**2 - 1) / 2 - ratio.log()
+    return p._sum_event(terms if is_known else terms.masked_fill(differs, math.nan))
+
+
+def _any(flags: Tensor | bool) -> bool:
+    return bool(flags.any()) if isinstance(flags, Tensor) else flags
