@@ -1,6 +1,7 @@
 """The ambient modes that change what a module does: exploration, recurrence, being in a loss."""
 
 import threading
+from typing import Any
 
 from tensordict.nn import InteractionType, interaction_type, set_interaction_type
 
@@ -58,6 +59,8 @@ class _ThreadModes(threading.local):
     def __init__(self) -> None:
         # Whether recurrent modules read their last batch dimension as time. None: their default.
         self.recurrent: bool | None = None
+        # The values that open blocks will restore, as nested pairs with the innermost first.
+        self.outer_recurrent: Any = None
         # A loss feeds networks padding and terminal states, and must not wait for the device,
         # so modules skip their checks of tensor values while this is set.
         self.in_loss = False

@@ -1,0 +1,142 @@
+"""Dropout whose mask is stored, so that it can be used again."""
+
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor, nn
+
+from torchrl_modules_ref._core.checks import check_unit_interval, require
+from torchrl_modules_ref._core.dispatching import dispatched
+from torchrl_modules_ref._core.keys import as_keys
+from torchrl_modules_ref.data import Unbounded
+from torchrl_modules_ref.envs import TensorDictPrimer
+
+
+class ConsistentDropout(nn.Module):
+    r"""Dropout that returns its mask, and can be given one (Hausknecht and Wagener, 2022).
+
+    .. math:: y = m \, x, \qquad m \sim \frac{\operatorname{Bernoulli}(1 - p)}{1 - p}
+
+    A policy gradient is then taken through the same network that chose the action.
+
+    Args:
+        p: The probability of dropping an element.
+
+    Examples:
+        >>> import torch
+        >>> from torchrl_modules_ref.modules import ConsistentDropout
+        >>> dropout, x = ConsistentDropout(0.75), torch.tensor([2.0, 3.0])
+        >>> dropout.make_mask(shape=[1000]).unique()
+        tensor([0., 4.])
+        >>> dropout(x, mask=torch.tensor([0.0, 4.0]))
+        (tensor([ 0., 12.]), tensor([0., 4.]))
+        >>> dropout.eval()(x)
+        tensor([2., 3.])
+    """
+
+    def __init__(self, p: float = 0.5) -> None:
+        super().__init__()
+        check_unit_interval("p", p)
+        self.p = p
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Any:
+        """Returns the output and the mask in training mode, and only ``x`` in evaluation mode."""
+        if not self.training:
+            return x
+        if mask is None:
+            mask = self.make_mask(input=x)
+        elif mask.ndim > x.ndim or any(
+            m not in (1, n) for m, n in zip(mask.shape[::-1], x.shape[::-1], strict=False)
+        ):
+            raise ValueError(
+                f"The mask has shape {list(mask.shape)}, which does not fit the input's "
+                f"{list(x.shape)}. Check input_shape."
+            )
+        return x * mask, mask
+
+    def make_mask(
+        self, *, input: Tensor | None = None, shape: Sequence[int] | None = None
+    ) -> Tensor:
+        """Draws a mask like ``input``, or of ``shape``. In evaluation mode it is all ones."""
+        if input is not None:
+            return nn.functional.dropout(torch.ones_like(input), self.p, self.training)
+        if shape is None:
+            raise ValueError("make_mask() needs an input or a shape.")
+        return self.make_mask(input=torch.empty(shape))
+
+
+class ConsistentDropoutModule(TensorDictModuleBase):
+    """A :class:`ConsistentDropout` that keeps its mask in the tensordict.
+
+    With :meth:`make_tensordict_primer`, each episode of each environment gets a mask of its own.
+
+    Args:
+        p: The probability of dropping an element.
+        in_keys: The key of the input, or a list of that and the mask's key. By default the mask
+            gets a unique name, so name it if stored data must outlive the module.
+        out_keys: The keys of the output and the mask, likewise. Defaults to ``in_keys``.
+        input_shape: The shape of the input without the batch, for the primer.
+        input_dtype: The dtype of the input, for the primer.
+
+    Keys:
+        Reads the input and the mask, both ``[*batch, *input_shape]``, and draws the mask if it is
+        missing. Writes the output and, in training mode, the mask.
+
+    Examples:
+        >>> from tensordict import TensorDict
+        >>> from torchrl_modules_ref.modules import ConsistentDropoutModule
+        >>> dropout = ConsistentDropoutModule(0.5, ["x", "mask"])
+        >>> dropout(TensorDict(x=[2.0, 3.0], mask=[0.0, 2.0]))["x"]
+        tensor([0., 6.])
+    """
+
+    def __init__(
+        self,
+        p: float,
+        in_keys: NestedKey | list[NestedKey],
+        out_keys: NestedKey | list[NestedKey] | None = None,
+        input_shape: Sequence[int] | None = None,
+        input_dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        read = as_keys(in_keys, "in_keys")
+        written = read if out_keys is None else as_keys(out_keys, "out_keys")
+        if not {len(read), len(written)} <= {1, 2}:
+            raise ValueError(f"Give one key, or that and the mask's, got {read} and {written}.")
+        mask_key = [*read[1:], *written[1:], f"mask_{uuid.uuid4().hex[:12]}"][0]
+        self.in_keys, self.out_keys = [*read, mask_key][:2], [*written, mask_key][:2]
+        self.input_shape, self.input_dtype = input_shape, input_dtype
+        self.consistent_dropout = ConsistentDropout(p)
+
+    @dispatched
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Applies the stored mask, or a new one."""
+        x = require(tensordict, self.in_keys[0], self, "Add that entry, or change in_keys.")
+        output_key, mask_key = self.out_keys_source
+        if not self.consistent_dropout.training:
+            return tensordict.set(output_key, x)
+        output, mask = self.consistent_dropout(x, tensordict.get(self.in_keys[1], None))
+        return tensordict.set(output_key, output).set(mask_key, mask)
+
+    def make_tensordict_primer(self) -> TensorDictPrimer:
+        """Returns the transform that draws a mask at each reset."""
+        if self.input_shape is None:
+            raise ValueError("The primer needs the shape of the mask. Pass input_shape.")
+        spec = Unbounded(self.input_shape, dtype=self.input_dtype)
+        return _MaskPrimer(self.consistent_dropout.p, self.in_keys[1], spec)
+
+
+class _MaskPrimer(TensorDictPrimer):
+    """Draws a mask for each row, where a default value would give all rows the same one."""
+
+    def __init__(self, p: float, key: NestedKey, spec: Unbounded) -> None:
+        super().__init__({key: spec}, default_value=1, expand_specs=True)
+        self.p = p
+
+    def _values(self, tensordict: TensorDictBase) -> dict[NestedKey, Any]:
+        ones = super()._values(tensordict)
+        return {key: nn.functional.dropout(x, self.p) for key, x in ones.items()}

@@ -1,0 +1,1 @@
+"""Networks with a state, and the modules that carry it through episodes."""
