@@ -9,10 +9,40 @@ from torch import Tensor
 
 from torchrl_modules_ref._core.checks import leaf_keys, require
 from torchrl_modules_ref._core.keys import Keys, key_path, next_key
+from torchrl_modules_ref.modules.recurrent.base import NO_INIT, RecurrentModule
+from torchrl_modules_ref.modules.recurrent.mode import set_recurrent_mode
+
+# Where the next states keep the steps that led to them, for networks with memory.
+HISTORY = "_history"
 
 
 def evaluate(network: Any, data: TensorDictBase, reader: object, *, at_next: bool = False) -> Any:
-    """Returns a shallow copy of ``data`` with the network's outputs added."""
+    """Returns a shallow copy of ``data`` with the network's outputs added.
+
+    With ``at_next``, ``data`` comes from :func:`next_states`. A recurrent network then goes over
+    the steps themselves first, and takes one step from each state that it reaches. So it sees
+    every next observation with its own memory of that episode, the last observation included.
+    """
+    history: Any = data.get(HISTORY, None) if at_next else None
+    memories = [] if history is None else _memories(network)
+    if not memories:
+        return _call(network, data, reader, at_next)
+    before = _call(network, history, reader, False)
+    data = data.copy().set("is_init", torch.zeros_like(history.get("is_init")))
+    for module in memories:
+        for key, later in zip(module._state_keys, module._next_state_keys, strict=True):
+            data.set(key, require(before, later, reader, "Keep it among the network's out_keys."))
+    with set_recurrent_mode(False):
+        return _call(network, data, reader, True)
+
+
+def _memories(network: Any) -> list[RecurrentModule]:
+    network = network.network if isinstance(network, HeldOut) else network
+    parts = network.modules() if isinstance(network, torch.nn.Module) else ()
+    return [part for part in parts if isinstance(part, RecurrentModule)]
+
+
+def _call(network: Any, data: TensorDictBase, reader: object, at_next: bool) -> Any:
     try:
         return network(data.copy())
     except (KeyError, TypeError, AttributeError) as error:
@@ -21,10 +51,11 @@ def evaluate(network: Any, data: TensorDictBase, reader: object, *, at_next: boo
         if not missing:
             raise
         name = next_key if at_next else lambda key: key
+        present = [name(key) for key in leaf_keys(data.exclude(HISTORY))]
+        fix = NO_INIT if "is_init" in missing else "Add the entry, or change the network's in_keys."
         raise KeyError(
             f"The network of {type(reader).__name__} reads {[name(key) for key in missing]}, but "
-            f"the tensordict has only {[name(key) for key in leaf_keys(data)]}. Add the entry, "
-            "or change the network's in_keys."
+            f"the tensordict has only {present}. {fix}"
         ) from error
 
 
@@ -35,6 +66,8 @@ def next_states(tensordict: TensorDictBase, network: Any, keys: Keys, reader: ob
     states and gradients.
     """
     states = require(tensordict, "next", reader, "Store what follows each step under it.").copy()
+    if tensordict.get("is_init", None) is not None:
+        states.set(HISTORY, tensordict.copy())
     terminated = states.get(keys.terminated, None)
     if terminated is None:
         terminated = states.get(keys.done, None)

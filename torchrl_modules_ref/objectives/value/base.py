@@ -148,12 +148,12 @@ class ValueEstimatorBase(ModuleWithCoefficients):
             target_params: Weights for the next states. Defaults to ``params``.
             time_dim: The batch dimension of time, for this call.
         """
-        keys = self.tensor_keys
+        keys, steps = self.tensor_keys, self._with_time_named(tensordict, time_dim)
         with torch.set_grad_enabled(self.differentiable and torch.is_grad_enabled()):
-            value = self._value(tensordict, params)
+            value = self._value(steps, params)
             with torch.no_grad():
                 next_params = params if target_params is None else target_params
-                next_value = self._value(tensordict, next_params, at_next=True)
+                next_value = self._value(steps, next_params, at_next=True)
             advantage, target = self._estimate(tensordict, value, next_value, time_dim)
         if self.value_network is not None:
             tensordict.set(keys.value, value).set(next_key(keys.value), next_value)
@@ -217,7 +217,7 @@ class ValueEstimatorBase(ModuleWithCoefficients):
         done = require(tensordict, next_key(keys.done), self)
         terminated = tensordict.get(next_key(keys.terminated), done)
         if next_value is None:
-            next_value = self._value(tensordict, params, at_next=True)
+            next_value = self._value(self._with_time_named(tensordict, None), params, at_next=True)
         check_same_shape(next_key(keys.reward), reward, next_key(keys.value), next_value)
         gamma = self.gamma.to(reward.device)
         if (steps := tensordict.get(keys.steps_to_next_obs, None)) is not None:
@@ -231,6 +231,14 @@ class ValueEstimatorBase(ModuleWithCoefficients):
             "done": as_flag(next_key(keys.done), done, reward),
             "terminated": as_flag(next_key(keys.terminated), terminated, reward),
         }
+
+    def _with_time_named(self, tensordict: TensorDictBase, time_dim: int | None) -> TensorDictBase:
+        """Tells a recurrent critic which dimension is time, if that has been given."""
+        if (time_dim is None and self.time_dim is None) or "is_init" not in tensordict:
+            return tensordict
+        time, named = self._time_dim(tensordict, time_dim), tensordict.copy()
+        named.names = ["time" if dim == time else None for dim in range(named.ndim)]
+        return named
 
     def _groups(self, tensordict: TensorDictBase, samples: Tensor) -> Tensor | None:
         if self.group_key is None:
