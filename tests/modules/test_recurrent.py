@@ -281,6 +281,7 @@ def call(**entries):
         (lambda: GRU(3, 4)(torch.ones(2, 5, 3), torch.ones(2, 1, 4)), "hx"),
         (lambda: set_recurrent_mode("on"), "sequential"),
         (lambda: ConsistentDropoutModule(2, "x"), "p must"),
+        (lambda: modules.ConsistentDropout()(torch.ones(2, 1), torch.ones(2)), "mask has shape"),
         (lambda: get_primers_from_module(ConsistentDropoutModule(0.5, "x")), "input_shape"),
         (lambda: MultiStepActorWrapper(angle()), "action_keys"),
         (lambda: MultiStepActorWrapper(angle(), 2, replan_interval=3), "replan_interval"),

@@ -11,9 +11,15 @@ from torch import Tensor, nn
 
 from torchrl_modules_ref._core.checks import check_unit_interval, require
 from torchrl_modules_ref._core.dispatching import dispatched
+from torchrl_modules_ref._core.entries import look_up, put
 from torchrl_modules_ref._core.keys import as_keys
 from torchrl_modules_ref.data import Unbounded
 from torchrl_modules_ref.envs import TensorDictPrimer
+
+
+def _fits(shape: torch.Size, target: torch.Size) -> bool:
+    pairs = zip(shape[::-1], target[::-1], strict=False)
+    return len(shape) <= len(target) and all(m in (1, n) for m, n in pairs)
 
 
 class ConsistentDropout(nn.Module):
@@ -49,9 +55,7 @@ class ConsistentDropout(nn.Module):
             return x
         if mask is None:
             mask = self.make_mask(input=x)
-        elif mask.ndim > x.ndim or any(
-            m not in (1, n) for m, n in zip(mask.shape[::-1], x.shape[::-1], strict=False)
-        ):
+        elif mask.shape != x.shape and not _fits(mask.shape, x.shape):
             raise ValueError(
                 f"The mask has shape {list(mask.shape)}, which does not fit the input's "
                 f"{list(x.shape)}. Check input_shape."
@@ -116,11 +120,12 @@ class ConsistentDropoutModule(TensorDictModuleBase):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Applies the stored mask, or a new one."""
         x = require(tensordict, self.in_keys[0], self, "Add that entry, or change in_keys.")
-        output_key, mask_key = self.out_keys_source
-        if not self.consistent_dropout.training:
-            return tensordict.set(output_key, x)
-        output, mask = self.consistent_dropout(x, tensordict.get(self.in_keys[1], None))
-        return tensordict.set(output_key, output).set(mask_key, mask)
+        dropout, (output_key, mask_key) = self.consistent_dropout, self.out_keys_source
+        if dropout.training:
+            x, mask = dropout(x, look_up(tensordict, self.in_keys[1]))
+            tensordict.set(mask_key, mask)
+        put(tensordict, output_key, x)
+        return tensordict
 
     def make_tensordict_primer(self) -> TensorDictPrimer:
         """Returns the transform that draws a mask at each reset."""

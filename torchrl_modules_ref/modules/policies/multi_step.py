@@ -10,6 +10,7 @@ from tensordict.utils import expand_as_right
 from torch import Tensor
 
 from torchrl_modules_ref._core.checks import check_positive_int, require
+from torchrl_modules_ref._core.entries import look_up, put
 from torchrl_modules_ref._core.keys import as_key, as_keys, key_path
 from torchrl_modules_ref._core.tracing import is_readable
 from torchrl_modules_ref.modules.recurrent.base import NO_INIT
@@ -105,7 +106,7 @@ class MultiStepActorWrapper(TensorDictModuleBase):
                 f"{self.init_key!r} has shape {list(is_init.shape)}, but needs {[*batch, 1]}. "
                 "Check the tensordict's batch_size."
             )
-        counter = tensordict.get(self.counter_key, None)
+        counter = look_up(tensordict, self.counter_key)
         held = {key: self._held(tensordict, key) for key in self._kept}
         if counter is None or any(held[key] is None for key in self.chunk_keys):
             counter = torch.zeros_like(is_init, dtype=torch.int32)
@@ -115,9 +116,12 @@ class MultiStepActorWrapper(TensorDictModuleBase):
             counter = torch.where(used_up | is_init.bool().view_as(counter), 0, counter)
         counter = counter.view(batch)
         for key, value in self._planned(tensordict, held, counter == 0).items():
-            tensordict.set(self._kept[key], value)
+            put(tensordict, self._kept[key], value)
         for action_key, chunk_key in zip(self.action_keys, self.chunk_keys, strict=True):
-            chunk, time = tensordict.get(self._kept[chunk_key]), _time_dim(tensordict, chunk_key)
+            chunk, time = (
+                look_up(tensordict, self._kept[chunk_key]),
+                _time_dim(tensordict, chunk_key),
+            )
             if chunk.ndim <= time or self.n_steps not in (None, chunk.shape[time]):
                 raise ValueError(
                     f"{chunk_key!r} has shape {list(chunk.shape)}, but dimension {time} must be "
@@ -125,8 +129,9 @@ class MultiStepActorWrapper(TensorDictModuleBase):
                 )
             self._interval(chunk.shape[time])
             action = chunk.gather(time, expand_as_right(counter.long(), chunk.narrow(time, 0, 1)))
-            tensordict.set(action_key, action if self.keep_dim else action.squeeze(time))
-        return tensordict.set(self.counter_key, counter.unsqueeze(-1) + 1)
+            put(tensordict, action_key, action if self.keep_dim else action.squeeze(time))
+        put(tensordict, self.counter_key, counter.unsqueeze(-1) + 1)
+        return tensordict
 
     def _interval(self, length: int) -> int:
         if (interval := self.replan_interval or length) > length:
@@ -136,7 +141,7 @@ class MultiStepActorWrapper(TensorDictModuleBase):
     def _held(self, tensordict: TensorDictBase, key: NestedKey) -> Any:
         """Returns an output of the last plan. A step has moved those under "next" to the root."""
         path = key_path(self._kept[key])
-        return tensordict.get(path[1:] if path[0] == "next" else path, None)
+        return look_up(tensordict, path[1:] if path[0] == "next" else self._kept[key])
 
     def _planned(self, tensordict: Any, held: dict[NestedKey, Any], due: Tensor) -> Any:
         """Returns the actor's outputs: new ones in the rows that are due, and else those held."""
