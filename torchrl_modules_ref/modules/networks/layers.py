@@ -10,6 +10,15 @@ from torch import nn
 LayerKwargs = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
 
 
+class Layers(nn.Sequential):
+    """A sequence that builds its own layers, so that a slice of it is a plain ``nn.Sequential``."""
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return nn.Sequential(*self)[index]
+        return super().__getitem__(index)
+
+
 def per_layer(name: str, kwargs: LayerKwargs, count: int) -> list[Mapping[str, Any]]:
     """Returns one set of keyword arguments for each of ``count`` layers."""
     if kwargs is None or isinstance(kwargs, Mapping):

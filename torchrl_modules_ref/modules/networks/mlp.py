@@ -9,13 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from torchrl_modules_ref._core.checks import check_positive_int
-from torchrl_modules_ref.modules.networks.layers import LayerKwargs, build, per_layer
+from torchrl_modules_ref.modules.exploration.noisy import NoisyLazyLinear, NoisyLinear
+from torchrl_modules_ref.modules.networks.layers import LayerKwargs, Layers, build, per_layer
 
 # The layer to start with when the input width is not known yet.
-LAZY_LAYERS: dict[Any, Callable[..., nn.Module]] = {nn.Linear: nn.LazyLinear}
+LAZY_LAYERS: dict[Any, Callable[..., nn.Module]] = {
+    nn.Linear: nn.LazyLinear,
+    NoisyLinear: NoisyLazyLinear,
+}
 
 
-class MLP(nn.Sequential):
+class MLP(Layers):
     """A multi-layer perceptron. Several inputs are joined along their last dimension.
 
     Each hidden layer is linear, then dropout, then normalisation, then the activation.
@@ -77,6 +81,8 @@ class MLP(nn.Sequential):
         out_width = out_features if self._out_shape is None else math.prod(self._out_shape)
         widths = [in_features, *self.num_cells, check_positive_int("out_features", out_width)]
 
+        if layer_class in LAZY_LAYERS.values():  # only the first layer's width can be unknown
+            layer_class = layer_class.cls_to_become  # type: ignore[attr-defined]
         activated = self.depth + activate_last_layer
         activations = per_layer("activation_kwargs", activation_kwargs, activated)
         norms = per_layer("norm_kwargs", norm_kwargs, activated)
@@ -105,19 +111,15 @@ class MLP(nn.Sequential):
     def forward(self, *inputs: Tensor) -> Tensor:
         """Runs the layers on the inputs, joined along their last dimension."""
         x = inputs[0] if len(inputs) == 1 else torch.cat(inputs, -1)
-        if self.in_features is not None and x.shape[-1:] != (self.in_features,):
+        width = self.in_features or getattr(self._modules["0"], "in_features", 0)
+        if width and x.shape[-1:] != (width,):  # a lazy layer's is 0 until its first call
             raise ValueError(
-                f"MLP was built with in_features={self.in_features}, but its input has shape "
-                f"{list(x.shape)}. Pass the right width, or None to take it from the first call."
+                f"MLP has in_features={width}, but its input has shape {list(x.shape)}. Build it "
+                "with that width, or with None to take the width from the first call."
             )
         for layer in self:
             x = layer(x)
         return x if self._out_shape is None else x.reshape(*x.shape[:-1], *self._out_shape)
-
-    def __getitem__(self, index: Any) -> Any:
-        return (
-            nn.Sequential(*self)[index] if isinstance(index, slice) else super().__getitem__(index)
-        )
 
 
 class _SharedBias(nn.Module):
