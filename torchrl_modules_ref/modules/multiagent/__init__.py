@@ -1,0 +1,1 @@
+"""Networks for groups of agents, and mixers of their values."""
