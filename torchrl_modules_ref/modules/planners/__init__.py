@@ -1,0 +1,1 @@
+"""Policies that choose each action by searching in a model."""

@@ -1,0 +1,1 @@
+"""The Decision Transformer, its actors, and the wrapper that acts with them."""

@@ -1,0 +1,1 @@
+"""Dreamer's networks, and the pairing of a transition model with a reward model."""

@@ -1,0 +1,130 @@
+"""The recurrent state-space model, run along stored trajectories."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase, TensorDictSequential
+from tensordict.utils import expand_as_right
+from torch import Tensor
+
+from torchrl_modules_ref._core.checks import require
+from torchrl_modules_ref._core.keys import next_key
+
+
+class RSSMRollout(TensorDictModuleBase):
+    r"""Filters trajectories: runs the prior and then the posterior at each step, in order.
+
+    .. math::
+
+        h_{t+1} = \operatorname{prior}(s_t, h_t, a_t), \qquad
+        s_{t+1} \sim \operatorname{posterior}(h_{t+1}, e_{t+1})
+
+    An entry that the two read at the root and write under ``"next"`` is carried to the next step.
+    It starts from its stored value at the first step, and from zero wherever an episode starts:
+    where ``"is_init"`` holds, or ``("next", "done")`` held a step earlier.
+
+    Args:
+        rssm_prior: A tensordict module around an :class:`RSSMPrior`.
+        rssm_posterior: A tensordict module around an :class:`RSSMPosterior`.
+        use_scan: A speed hint without effect.
+        compile_step: Whether to run each step through ``torch.compile``.
+        compile_backend: Its backend.
+        compile_mode: Its mode.
+
+    Keys:
+        Time is the batch dimension named ``"time"``, or the last. Reads the two modules' inputs,
+        usually ``"state"``, ``"belief"``, ``"action"`` and ``("next", "encoded_latents")``
+        (``[*batch, time, width]``), and the two flags if they are there. Returns a new tensordict
+        with the modules' outputs, and with the carried entries at the root as each step read them.
+
+    Examples:
+        Here the belief is the state plus the action, and the state is twice the belief. The
+        second step ends an episode.
+
+        >>> from tensordict import TensorDict
+        >>> from tensordict.nn import TensorDictModule
+        >>> from torchrl_modules_ref.modules import RSSMRollout
+        >>> prior = TensorDictModule(lambda s, a: s + a, ["state", "action"], [("next", "belief")])
+        >>> posterior = TensorDictModule(lambda h: 2 * h, [("next", "belief")], [("next", "state")])
+        >>> data = TensorDict(state=[[5], [9], [9]], action=[[1], [2], [3]], batch_size=[3])
+        >>> data["next", "done"] = [[False], [True], [False]]
+        >>> out = RSSMRollout(prior, posterior)(data)
+        >>> out["state"].tolist(), out["next", "state"].tolist()
+        ([[5], [12], [0]], [[12], [28], [6]])
+    """
+
+    def __init__(
+        self,
+        rssm_prior: TensorDictModuleBase,
+        rssm_posterior: TensorDictModuleBase,
+        use_scan: bool = False,
+        compile_step: bool = False,
+        compile_backend: str = "inductor",
+        compile_mode: str | None = None,
+    ) -> None:
+        super().__init__()
+        for name, module in (("rssm_prior", rssm_prior), ("rssm_posterior", rssm_posterior)):
+            if not self.is_tdmodule_compatible(module):
+                raise TypeError(
+                    f"{name} must be a tensordict module, got {type(module).__name__}. Wrap it in "
+                    "a TensorDictModule."
+                )
+        self.rssm_prior, self.rssm_posterior = rssm_prior, rssm_posterior
+        both = TensorDictSequential(rssm_prior, rssm_posterior)
+        self.in_keys, self.out_keys = both.in_keys, both.out_keys
+        self._written = [key for key in both.out_keys if key != "_"]
+        self._carried = [key for key in both.in_keys if next_key(key) in both.out_keys]
+        if not self._carried:
+            raise ValueError(
+                f"Nothing is carried from step to step: the modules read {both.in_keys} and write "
+                f"{both.out_keys}. Have them write the state and the belief under 'next'."
+            )
+        self.compile_step = compile_step
+        self.compile_backend, self.compile_mode = compile_backend, compile_mode
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Returns a copy of the trajectories with the beliefs and the states."""
+        dim = tensordict.names.index("time") if "time" in tensordict.names else tensordict.ndim - 1
+        if dim < 0 or not tensordict.shape[dim]:
+            raise ValueError(
+                f"RSSMRollout needs steps along a batch dimension, but batch_size is "
+                f"{list(tensordict.shape)}. Set it to [*batch, time]."
+            )
+        for key in self.in_keys:
+            fix = "Start it from zeros." if key in self._carried else "Check the modules' in_keys."
+            require(tensordict, key, self, fix)
+        run: Any = self._step
+        if self.compile_step:  # torch keeps the graphs, and the module stays easy to copy
+            run = torch.compile(run, backend=self.compile_backend, mode=self.compile_mode)
+        starts = _episode_starts(tensordict, dim)
+        steps: list[TensorDictBase] = []
+        for t, step in enumerate(tensordict.select(*self.in_keys).unbind(dim)):
+            for key in self._carried:
+                value = steps[-1].get(next_key(key)) if t else step.get(key)
+                if starts is not None:
+                    value = value.masked_fill(expand_as_right(starts.select(dim, t), value), 0)
+                step.set(key, value)
+            steps.append(run(step))
+        out = tensordict.copy()
+        for key in (*self._carried, *self._written):
+            out.set(key, torch.stack([step.get(key) for step in steps], dim))
+        return out
+
+    def _step(self, step: TensorDictBase) -> TensorDictBase:
+        return self.rssm_posterior(self.rssm_prior(step))
+
+
+def _episode_starts(tensordict: TensorDictBase, dim: int) -> Tensor | None:
+    """Returns a mask of the batch's shape, or ``None`` if there are no flags."""
+    starts, done = (
+        None
+        if (flag := tensordict.get(key, None)) is None
+        else flag.reshape(tensordict.shape).bool()
+        for key in ("is_init", ("next", "done"))
+    )
+    if done is None:
+        return starts
+    after_done = done.roll(1, dim)
+    after_done.select(dim, 0).fill_(False)
+    return after_done if starts is None else starts | after_done

@@ -1,0 +1,51 @@
+"""A world model in two parts."""
+
+from typing import Any
+
+from tensordict.nn import TensorDictModuleBase, TensorDictSequential
+
+
+class WorldModelWrapper(TensorDictSequential):
+    """Runs a transition model and then a reward model, and gives access to each.
+
+    Args:
+        transition_model: A tensordict module that predicts the next state.
+        reward_model: A tensordict module that predicts the reward. It sees the first one's outputs.
+
+    Keys:
+        Those of the two models.
+
+    Examples:
+        >>> from tensordict import TensorDict
+        >>> from tensordict.nn import TensorDictModule
+        >>> from torchrl_modules_ref.modules import WorldModelWrapper
+        >>> model = WorldModelWrapper(
+        ...     TensorDictModule(lambda x, u: x + u, ["state", "action"], ["state"]),
+        ...     TensorDictModule(lambda x: -x, ["state"], ["reward"]),
+        ... )
+        >>> model(TensorDict(state=1.0, action=2.0))["reward"]
+        tensor(-3.)
+        >>> model.get_reward_operator()(TensorDict(state=1.0))["reward"]
+        tensor(-1.)
+    """
+
+    def __init__(
+        self, transition_model: TensorDictModuleBase, reward_model: TensorDictModuleBase
+    ) -> None:
+        super().__init__(transition_model, reward_model)
+
+    def get_transition_model_operator(self) -> TensorDictModuleBase:
+        """Returns the transition model."""
+        return self.module[0]
+
+    def get_reward_operator(self) -> TensorDictModuleBase:
+        """Returns the reward model."""
+        return self.module[1]
+
+    def select_subsequence(self, *args: Any, **kwargs: Any) -> TensorDictSequential:
+        """Returns the models that some keys need, as a plain sequence."""
+        return TensorDictSequential(*self.module).select_subsequence(*args, **kwargs)
+
+    def __getitem__(self, index: Any) -> Any:
+        part = self.module[index]
+        return TensorDictSequential(*part) if isinstance(index, slice) else part
