@@ -28,6 +28,8 @@ def arguments(obj):
 
 def default(parameter):
     value = parameter.default
+    if isinstance(value, enum.Enum):
+        return value.name
     return value.__name__ if inspect.isclass(value) else value
 
 

@@ -42,6 +42,11 @@ def normal_parameters(loc: Tensor, scale: Scale, limit: float | None) -> tuple[T
     return (loc, scale) if loc.shape == scale.shape else torch.broadcast_tensors(loc, scale)
 
 
+def draw_normal(loc: Tensor, scale: Tensor, sample_shape: Sequence[int]) -> Tensor:
+    noise = torch.randn((*sample_shape, *loc.shape), dtype=loc.dtype, device=loc.device)
+    return loc.addcmul(noise, scale)
+
+
 class ActionDistribution(Distribution):
     """A distribution that holds its tensors itself, where torch would nest other distributions."""
 
@@ -63,6 +68,11 @@ class ActionDistribution(Distribution):
     def _sum_event(self, terms: Tensor) -> Tensor:
         dims = len(self._event_shape)
         return terms.sum(tuple(range(-dims, 0))) if dims else terms
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        """Draws actions that carry no gradient."""
+        with torch.no_grad():
+            return self.rsample(tuple(sample_shape)).detach()
 
     def expand(self, batch_shape: Sequence[int], _instance: None = None) -> Self:
         """Returns the same distribution with a larger batch shape, without copying its tensors."""

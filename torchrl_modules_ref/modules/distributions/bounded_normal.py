@@ -1,6 +1,6 @@
 """What the squashed and the truncated normal share."""
 
-from collections.abc import Sequence
+from typing import ClassVar
 
 from torch import Tensor
 from torch.distributions import constraints
@@ -17,7 +17,7 @@ class BoundedNormal(ActionDistribution):
     """A distribution between two bounds, made from a normal."""
 
     num_params = 2
-    _batched = ("loc", "scale")
+    _batched: ClassVar[tuple[str, ...]] = ("loc", "scale")
 
     def __init__(
         self,
@@ -44,10 +44,6 @@ class BoundedNormal(ActionDistribution):
         """Replaces the parameters, and keeps the other arguments."""
         loc, scale = normal_parameters(loc, scale, self.upscale if self.tanh_loc else None)
         self._hold(loc, scale, len(self._event_shape))
-
-    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        """Draws actions that carry no gradient."""
-        return self.rsample(tuple(sample_shape)).detach()
 
     @property
     def support(self) -> constraints.Constraint:

@@ -57,8 +57,5 @@ class Bounds:
             return unit.clamp(self.low + self.margin, self.high - self.margin)
         return unit if self.is_unit else unit.clamp(self.low, self.high)
 
-    def log(self, length: Any) -> Any:
-        return math.log(length) if self.are_numbers else length.log()
-
     def constraint(self, event_dims: int) -> constraints.Constraint:
         return constraints.independent(constraints.interval(self.low, self.high), event_dims)

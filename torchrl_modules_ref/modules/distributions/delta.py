@@ -51,14 +51,17 @@ class Delta(ActionDistribution):
                 f"param must be a tensor, got {type(param).__name__}. In a policy, check that the "
                 "network writes that key."
             )
+        self.param, self.atol, self.rtol = param, atol, rtol
+        shape = param.shape
+        if batch_shape is None and event_shape is None:
+            self._batch_shape, self._event_shape = shape[:-1], shape[-1:]
+            return
         if event_shape is None:
-            event_shape = param.shape[-1 if batch_shape is None else len(batch_shape) :]
+            event_shape = shape[len(batch_shape or ()) :]
         if batch_shape is None:
-            batch_shape = param.shape[: max(param.ndim - len(event_shape), 0)]
-        shape = torch.Size((*batch_shape, *event_shape))
-        self.param = param if param.shape == shape else param.expand(shape)
-        self.atol, self.rtol = atol, rtol
-        self._set_shape(shape, len(event_shape))
+            batch_shape = shape[: max(len(shape) - len(event_shape), 0)]
+        self.param = param.expand((*batch_shape, *event_shape))
+        self._set_shape(self.param.shape, len(event_shape))
 
     def update(self, param: Tensor) -> None:
         """Moves the point."""
@@ -68,10 +71,6 @@ class Delta(ActionDistribution):
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         """Returns the point, repeated, with its gradient."""
         return self.param.expand(*sample_shape, *self.param.shape) if sample_shape else self.param
-
-    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        """Returns the point, repeated, without its gradient."""
-        return self.rsample(sample_shape).detach()
 
     def log_prob(self, value: Tensor) -> Tensor:
         """Returns ``inf`` at the point and ``-inf`` elsewhere."""

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.distributions import Independent, Normal, register_kl
+from torch.distributions import Independent, Normal, kl_divergence, register_kl
+from torch.nn.functional import softplus
 
-from torchrl_modules_ref.modules.distributions.base import Scale, may_check, widened
+from torchrl_modules_ref.modules.distributions.base import Scale, draw_normal, may_check, widened
 from torchrl_modules_ref.modules.distributions.bounded_normal import BoundedNormal
 
-_SQRT_2, _SQRT_2PI = math.sqrt(2), math.sqrt(2 * math.pi)
+_SQRT_2, _SQRT_PI = math.sqrt(2), math.sqrt(math.pi)
 
 
 class TanhNormal(BoundedNormal):
@@ -80,18 +81,9 @@ class TanhNormal(BoundedNormal):
     def _squash(self, x: Tensor) -> Tensor:
         return self._bounds.stretch(x.tanh(), self.safe_tanh)
 
-    def _draw_x(self, sample_shape: Sequence[int]) -> Tensor:
-        loc = self.loc
-        noise = torch.randn((*sample_shape, *loc.shape), dtype=loc.dtype, device=loc.device)
-        return loc.addcmul(noise, self.scale)
-
-    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        """Draws actions that carry no gradient."""
-        return self._squash(self._draw_x(sample_shape).detach()).detach()
-
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         """Draws actions that are differentiable in the parameters."""
-        x = self._draw_x(sample_shape)
+        x = draw_normal(self.loc, self.scale, sample_shape)
         action = self._squash(x)
         if x.requires_grad:
             self._drawn = action, x
@@ -114,33 +106,31 @@ class TanhNormal(BoundedNormal):
         with torch.no_grad():
             log_prob = self._log_density(value).detach()
         # With the noise held fixed, only these terms depend on the parameters.
-        x = self._drawn[1]
-        terms = self._sum_event(
-            2 * torch.logaddexp(x, -x) - (self.scale * self._bounds.width).log()
-        )
-        return log_prob + (terms - terms.detach())
+        x, scale = self._drawn[1], self.scale
+        if not self._bounds.are_numbers:
+            scale = scale * self._bounds.width
+        terms = self._sum_event(scale.log().add(x, alpha=2).sub(softplus(x, beta=2), alpha=4))
+        return log_prob + (terms.detach() - terms)
 
     def _log_density(self, action: Tensor) -> Tensor:
-        bounds, scale = self._bounds, widened(self.scale)
+        bounds, wide = self._bounds, widened(action)
         strip = 2 * bounds.margin
-        wide = widened(action)
         to_low, to_high = wide - bounds.low, bounds.high - wide
-        gap = torch.minimum(to_low, to_high)
-        to_low, to_high = to_low.clamp_min(strip), to_high.clamp_min(strip)
-        twice_x = (to_low / to_high).log()
-        z = twice_x.sub(self.loc, alpha=2) / (scale * (2 * _SQRT_2))  # (x - loc) / (scale √2)
+        is_outside = torch.minimum(to_low, to_high) < 0
+        above, below = to_low.clamp_min(strip), to_high.clamp_min(strip)
+        # 1 in the upper strip, -1 in the lower one, 0 between them.
+        side = ((below - to_high) - (above - to_low)).detach().sign()
+        spread = widened(self.scale) * (2 * _SQRT_2)
+        z = (above / below).log().sub(self.loc, alpha=2) / spread  # (x - loc) / (scale √2)
         # The tail's mass is exp(-z²) erfcx(z) / 2, with z counted outwards. Below -6 that is 1.
         # torch's log_ndtr would do, but its gradient overflows.
-        outward = (z * twice_x.sign()).clamp_min(-6)
-        in_strip = gap <= strip
+        outward, in_strip = (z * side).clamp_min(-6), side.bool()
         z = torch.where(in_strip, outward, z)
-        divisor = torch.where(
-            in_strip,
-            torch.special.erfcx(outward).reciprocal() * (2 * strip),
-            to_low * to_high * scale * (2 * _SQRT_2PI / bounds.width),
-        )
-        surprise = divisor.log().addcmul(z, z).masked_fill(gap < 0, math.inf)
-        return -self._sum_event(surprise).to(torch.promote_types(action.dtype, self.loc.dtype))
+        tail = torch.special.erfcx(outward) / (2 * strip)
+        body = (above * below * spread).reciprocal() * (bounds.width / _SQRT_PI)
+        terms = torch.where(in_strip, tail, body).log().addcmul(z, z, value=-1)
+        log_prob = self._sum_event(terms.masked_fill(is_outside, -math.inf))
+        return log_prob if wide is action else log_prob.to(self.loc.dtype)
 
     @property
     def deterministic_sample(self) -> Tensor:
@@ -156,7 +146,7 @@ class TanhNormal(BoundedNormal):
         step = 0.25
         nodes = torch.arange(-64, 65, dtype=loc.dtype, device=loc.device) * step
         # The trapezoid rule needs a smooth integrand. For a wide normal, integrate by parts.
-        narrow = (loc + scale * nodes).tanh() * (-(nodes**2) / 2).exp() / _SQRT_2PI
+        narrow = (loc + scale * nodes).tanh() * (-(nodes**2) / 2).exp() / (_SQRT_2 * _SQRT_PI)
         wide = ((loc - nodes) / (scale * _SQRT_2)).erf() / (2 * nodes.cosh() ** 2)
         unit = torch.where(scale < 1, narrow, wide).sum(-1) * step
         return self._bounds.stretch(unit.to(self.loc.dtype), safe=True)
@@ -192,13 +182,10 @@ class TanhNormal(BoundedNormal):
 def _kl(p: TanhNormal, q: TanhNormal) -> Tensor:
     """One bijection applied to both leaves the normals' divergence as it is."""
     differs = (p.low != q.low) | (p.high != q.high)
-    is_known = not isinstance(differs, Tensor) or may_check(differs)
-    if p.event_shape != q.event_shape or (is_known and _any(differs)):
+    terms = kl_divergence(p.root_dist, q.root_dist)
+    if isinstance(differs, Tensor):  # where it may not be read, the answer is NaN
+        terms = terms.masked_fill(differs, math.nan)
+        differs = may_check(differs) and bool(differs.any())
+    if differs or p.event_shape != q.event_shape:
         raise NotImplementedError("The divergence needs equal bounds and equal event shapes.")
-    ratio, shift = p.scale / q.scale, (p.loc - q.loc) / q.scale
-    terms = (ratio**2 + shift**2 - 1) / 2 - ratio.log()
-    return p._sum_event(terms if is_known else terms.masked_fill(differs, math.nan))
-
-
-def _any(flags: Tensor | bool) -> bool:
-    return bool(flags.any()) if isinstance(flags, Tensor) else flags
+    return p._sum_event(terms)

@@ -1,0 +1,198 @@
+"""Distributions over a finite set of actions, given as indices or one-hot."""
+
+import math
+from collections.abc import Sequence
+from enum import Enum
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.distributions import Categorical, constraints, register_kl
+
+from torchrl_modules_ref._core.checks import check_choice
+from torchrl_modules_ref.modules.distributions.base import ActionDistribution, may_check, widened
+
+
+def given_logits(logits: Tensor | None, probs: Tensor | None) -> Tensor:
+    """Returns unnormalised logits from whichever was given."""
+    given = probs if logits is None else logits
+    if given is None or (logits is not None and probs is not None):
+        raise ValueError(
+            "Give either logits or probs, and not both. In a policy, check that the network "
+            "writes the key."
+        )
+    if given.ndim == 0 or given.shape[-1] == 0:
+        raise ValueError(
+            f"The last dimension must hold one score for each action, got shape {list(given.shape)}."
+        )
+    if probs is None:
+        return given
+    if may_check(probs) and ((probs < 0).any() or (probs.sum(-1) == 0).any()):
+        raise ValueError(
+            "probs must not be negative, nor all zero. Pass a network's raw outputs as logits."
+        )
+    is_zero = probs == 0  # whose logarithm would have a NaN gradient
+    return probs.masked_fill(is_zero, 1).log().masked_fill(is_zero, -math.inf)
+
+
+class IndexDistribution(ActionDistribution, Categorical):
+    """A categorical distribution whose actions are indices into the last dimension of ``logits``."""
+
+    num_params = 1
+    has_rsample = False
+    _batched: ClassVar[tuple[str, ...]] = ("logits",)
+
+    def __init__(self, logits: Tensor) -> None:
+        self.logits = logits.log_softmax(-1)
+        if may_check(logits) and self.logits.isnan().any():
+            raise ValueError(
+                "Each row of logits needs a finite entry, and no NaN or +inf. Leave at least one "
+                "legal action, and check whether the network has diverged."
+            )
+        self._num_events = logits.shape[-1]
+        self._batch_shape, self._event_shape = logits.shape[:-1], logits.shape[:0]
+
+    @property
+    def probs(self) -> Tensor:
+        """The probability of each action."""
+        return self.logits.exp()
+
+    @property
+    def param_shape(self) -> torch.Size:
+        """The shape of ``logits``."""
+        return self.logits.shape
+
+    def _encode(self, index: Tensor) -> Tensor:
+        return index
+
+    def _perturbed(self, sample_shape: Sequence[int]) -> Tensor:
+        """Adds Gumbel noise to the logits, so that the largest is a draw from the distribution."""
+        logits = widened(self.logits)
+        uniform = torch.rand(
+            (*sample_shape, *logits.shape), dtype=logits.dtype, device=logits.device
+        )
+        # The noise stays finite, so that a possible action always beats an impossible one.
+        return logits - uniform.clamp_min(1e-30).log().neg().log()
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        """Draws actions."""
+        return self._encode(self._perturbed(sample_shape).argmax(-1))
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        """Returns the log-probability of actions."""
+        logits, index = self.logits, value.long()
+        if index.shape != self._batch_shape:
+            shape = torch.broadcast_shapes(index.shape, self._batch_shape)
+            logits, index = logits.expand(*shape, -1), index.expand(shape)
+        return logits.gather(-1, index.unsqueeze(-1)).squeeze(-1)
+
+    def entropy(self) -> Tensor:
+        """Returns the entropy, to which impossible actions add nothing."""
+        probs = self.probs
+        return -(probs * self.logits.masked_fill(probs == 0, 0)).sum(-1)
+
+    def enumerate_support(self, expand: bool = True) -> Tensor:
+        """Returns every action, along a new first dimension."""
+        index = torch.arange(self._num_events, device=self.logits.device)
+        index = index.view(-1, *(1 for _ in self._batch_shape))
+        return self._encode(index.expand(-1, *self._batch_shape) if expand else index)
+
+    @property
+    def mode(self) -> Tensor:
+        """The likeliest action, or the first of several."""
+        return self._encode(self.logits.argmax(-1))
+
+    deterministic_sample = mode
+
+    @property
+    def median(self) -> Tensor:
+        """The first action at which the cumulative probability reaches one half."""
+        return self._encode((widened(self.probs).cumsum(-1) < 0.5).sum(-1))
+
+    @property
+    def mean(self) -> Tensor:
+        """The expected index, which is seldom an action."""
+        probs = self.probs
+        return (probs * torch.arange(self._num_events, device=probs.device)).sum(-1)
+
+
+@register_kl(IndexDistribution, IndexDistribution)
+def _kl(p: IndexDistribution, q: IndexDistribution) -> Tensor:
+    # torch's own formula has NaN gradients where an action is impossible.
+    in_p, in_q = p.logits != -math.inf, q.logits != -math.inf
+    log_ratio = torch.where(in_p & in_q, p.logits - q.logits, 0)
+    return (p.probs * log_ratio).sum(-1).masked_fill((in_p & ~in_q).any(-1), math.inf)
+
+
+class OneHotCategorical(IndexDistribution):
+    r"""A categorical distribution whose actions are one-hot vectors.
+
+    .. math:: p(a = e_i) = \frac{\exp \mathrm{logits}_i}{\sum_j \exp \mathrm{logits}_j}
+
+    :meth:`sample` gives integers, and policies use it. :meth:`rsample` gives floats with a biased
+    gradient, so ``has_rsample`` is false.
+
+    Args:
+        logits: The log-probabilities, up to a constant, along the last dimension.
+        probs: The probabilities, up to a factor. Give these or ``logits``.
+        grad_method: Whose gradient :meth:`rsample` has: ``"PassThrough"`` for that of the
+            probabilities, or ``"RelaxedOneHot"`` for that of a Gumbel softmax at temperature 1. An
+            enum member with such a name will do too.
+
+    Examples:
+        >>> import torch
+        >>> from torchrl_modules_ref.modules import OneHotCategorical
+        >>> dist = OneHotCategorical(probs=torch.tensor([1.0, 2.0, 2.0]))
+        >>> dist.mode  # one action, though two are tied
+        tensor([0, 1, 0])
+        >>> dist.log_prob(torch.tensor([1, 0, 0])).exp()
+        tensor(0.2000)
+    """
+
+    def __init__(
+        self,
+        logits: Tensor | None = None,
+        probs: Tensor | None = None,
+        grad_method: str | Enum = "PassThrough",
+    ) -> None:
+        IndexDistribution.__init__(self, given_logits(logits, probs))
+        self._use_one_hot(grad_method)
+
+    def _use_one_hot(self, grad_method: str | Enum) -> None:
+        self.grad_method = grad_method.name if isinstance(grad_method, Enum) else grad_method
+        check_choice("grad_method", self.grad_method, ("PassThrough", "RelaxedOneHot"))
+        self._event_shape = self.logits.shape[-1:]
+
+    def _encode(self, index: Tensor) -> Tensor:
+        return index.new_zeros((*index.shape, self._num_events)).scatter(-1, index.unsqueeze(-1), 1)
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        """Draws one-hot actions as floats, with the gradient that ``grad_method`` names."""
+        perturbed = self._perturbed(sample_shape)
+        soft = self.probs if self.grad_method == "PassThrough" else perturbed.softmax(-1)
+        hard = self._encode(perturbed.argmax(-1))
+        return (hard + (soft - soft.detach())).to(self.logits.dtype)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        """Returns the log-probability of one-hot actions."""
+        if value.shape[-1:] != self._event_shape:
+            raise ValueError(
+                f"A one-hot action must end in a dimension of {self._num_events}, got shape "
+                f"{list(value.shape)}. For indices, use a categorical distribution."
+            )
+        return super().log_prob(value.max(-1).indices)
+
+    @property
+    def mean(self) -> Tensor:
+        """The probabilities."""
+        return self.probs
+
+    @property
+    def variance(self) -> Tensor:
+        """The variance of each element."""
+        return self.probs * (1 - self.probs)
+
+    @property
+    def support(self) -> Any:
+        """The one-hot vectors."""
+        return constraints.one_hot

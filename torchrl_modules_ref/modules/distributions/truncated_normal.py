@@ -1,0 +1,137 @@
+"""A normal distribution cut off at two bounds."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.special import erfcx, ndtri
+
+from torchrl_modules_ref.modules.distributions.base import Scale
+from torchrl_modules_ref.modules.distributions.bounded_normal import BoundedNormal
+
+_SQRT_2, _SQRT_PI = math.sqrt(2), math.sqrt(math.pi)
+# Where sampling changes to the tail's expansion, safely before erfc underflows.
+_FAR = 20.0
+
+
+class TruncatedNormal(BoundedNormal):
+    r"""A normal distribution, given that it falls between two bounds.
+
+    .. math:: p(a) = \frac{\mathcal N(a; \mu, \sigma^2)}
+        {\Phi\left(\frac{h - \mu}{\sigma}\right) - \Phi\left(\frac{l - \mu}{\sigma}\right)},
+        \quad l \le a \le h
+
+    The last dimension makes one action. The work is done in float64 with rescaled tails, so
+    :math:`\mu` may lie thousands of standard deviations outside the bounds.
+
+    Args:
+        loc: The normal's mean :math:`\mu`.
+        scale: Its standard deviation :math:`\sigma`: a tensor, a number, or a function of ``loc``.
+        upscale: The limit :math:`u` for ``tanh_loc``.
+        low: The lower bound :math:`l`, a number or a tensor.
+        high: The upper bound :math:`h`.
+        tanh_loc: Whether to replace :math:`\mu` by :math:`u \tanh(\mu / u)`.
+
+    Examples:
+        >>> import torch
+        >>> from torchrl_modules_ref.modules import TruncatedNormal
+        >>> dist = TruncatedNormal(torch.tensor([1.0]), scale=2.0, low=-1.0, high=3.0)
+        >>> dist.log_prob(torch.tensor([1.0])).exp()  # 0.3989 / 2 / 0.6827
+        tensor(0.2922)
+        >>> dist = TruncatedNormal(torch.tensor([2.0]), scale=0.1)
+        >>> dist.mode, dist.deterministic_sample  # the mean is about 0.1² inside the bound
+        (tensor([1.]), tensor([0.9902]))
+    """
+
+    # In the variable t = (action - loc) / unit, the density is exp(c² - t²) / (mass √π / 2) on
+    # [a, b]. The sign of the unit makes b the farther bound, and c is the densest point.
+    _batched = ("loc", "scale", "_unit", "_a", "_b", "_c", "_beyond", "_mass")
+
+    def __init__(
+        self,
+        loc: Tensor,
+        scale: Scale,
+        upscale: float = 5.0,
+        low: Tensor | float = -1.0,
+        high: Tensor | float = 1.0,
+        tanh_loc: bool = False,
+    ) -> None:
+        super().__init__(loc, scale, upscale, low, high, tanh_loc, None)
+
+    def _hold(self, loc: Tensor, scale: Tensor, event_dims: int | None) -> None:
+        super()._hold(loc, scale, event_dims)
+        loc, unit = self.loc.double(), self.scale.double() * _SQRT_2
+        to_low, to_high = loc - self.low, self.high - loc
+        is_upright = to_low <= to_high
+        self._unit = torch.where(is_upright, unit, -unit)
+        self._a = a = -torch.where(is_upright, to_low, to_high) / unit
+        self._b = b = torch.where(is_upright, to_high, to_low) / unit
+        self._c = c = a.clamp_min(0)
+        self._beyond = erfcx(b) * self._height(b)
+        self._mass = erfcx(c) - self._beyond + (c - a).erf()
+
+    def _height(self, t: Tensor) -> Tensor:
+        return ((self._c - t) * (self._c + t)).exp()
+
+    def _action(self, t: Tensor) -> Tensor:
+        return (self.loc + self._unit * t).to(self.loc.dtype).clamp(self.low, self.high)
+
+    def _quantile(self, share: Tensor | float) -> Tensor:
+        """Returns the action that has this share of the mass between it and the farther bound."""
+        tail = self._beyond + share * self._mass  # erfc(t) exp(c²)
+        probability = tail * (-self._c.clamp_max(_FAR).square()).exp() / 2
+        near = ndtri(probability.clamp(1e-300, 1 - 1e-16)) / -_SQRT_2
+        square = self._c.clamp_min(_FAR).square()
+        drop = ((self._beyond + self._mass) / tail.clamp_min(1e-100)).log()
+        far = (square + drop * square / (square + 0.5)).sqrt()
+        return self._action(torch.where(self._c < _FAR, near, far))
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        """Draws actions that are differentiable in the parameters."""
+        shape = (*sample_shape, *self.loc.shape)
+        return self._quantile(torch.rand(shape, dtype=torch.float64, device=self.loc.device))
+
+    def _log_normaliser(self) -> Tensor:
+        return (self._mass * self._unit.abs() * (_SQRT_PI / 2)).log()
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        """Returns the log-density of actions, which is ``-inf`` outside the bounds."""
+        t = (value.double() - self.loc) / self._unit
+        terms = (self._c - t) * (self._c + t) - self._log_normaliser()
+        terms = terms.masked_fill((value < self.low) | (value > self.high), -math.inf)
+        return self._sum_event(terms).to(self.loc.dtype)
+
+    def _moments(self) -> tuple[Tensor, Tensor]:
+        """Returns the means of t and of t²."""
+        at_a, at_b = self._height(self._a), self._height(self._b)
+        total = self._mass * _SQRT_PI
+        return (at_a - at_b) / total, (self._a * at_a - self._b * at_b) / total + 0.5
+
+    def entropy(self) -> Tensor:
+        """Returns the differential entropy."""
+        terms = self._moments()[1] - self._c.square() + self._log_normaliser()
+        return self._sum_event(terms).to(self.loc.dtype)
+
+    @property
+    def mean(self) -> Tensor:
+        """The mean."""
+        return self._action(self._moments()[0])
+
+    deterministic_sample = mean
+
+    @property
+    def variance(self) -> Tensor:
+        """The variance. It loses its digits when ``loc`` is over 1,000 scales outside."""
+        first, second = self._moments()
+        return ((second - first.square()).clamp_min(0) * self._unit.square()).to(self.loc.dtype)
+
+    @property
+    def median(self) -> Tensor:
+        """The median."""
+        return self._quantile(0.5)
+
+    @property
+    def mode(self) -> Tensor:
+        """The action that is nearest to ``loc``."""
+        return self.loc.clamp(self.low, self.high)
