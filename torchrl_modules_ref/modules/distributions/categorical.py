@@ -115,6 +115,12 @@ class IndexDistribution(ActionDistribution, Categorical):
         probs = self.probs
         return (probs * torch.arange(self._num_events, device=probs.device)).sum(-1)
 
+    @property
+    def variance(self) -> Tensor:
+        """The variance of the index."""
+        index = torch.arange(self._num_events, device=self.logits.device)
+        return (self.probs * (index - self.mean.unsqueeze(-1)).square()).sum(-1)
+
 
 @register_kl(IndexDistribution, IndexDistribution)
 def _kl(p: IndexDistribution, q: IndexDistribution) -> Tensor:

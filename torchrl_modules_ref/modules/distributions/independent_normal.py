@@ -79,7 +79,7 @@ class IndependentNormal(ActionDistribution, Independent):
         return -_LOG_SQRT_2PI * math.prod(self._event_shape) - surprise
 
     @property
-    def base_dist(self) -> Normal:  # type: ignore[override]
+    def base_dist(self) -> Normal:
         """The normal of each element."""
         return Normal(self.loc, self.scale, validate_args=False)
 

@@ -77,8 +77,9 @@ class TruncatedNormal(BoundedNormal):
     def _action(self, t: Tensor) -> Tensor:
         return (self.loc + self._unit * t).to(self.loc.dtype).clamp(self.low, self.high)
 
-    def _quantile(self, share: Tensor | float) -> Tensor:
-        """Returns the action that has this share of the mass between it and the farther bound."""
+    def _quantile(self, share: Tensor) -> Tensor:
+        """Returns the action that has this share of the mass below it."""
+        share = torch.where(self._unit < 0, share, 1 - share)
         tail = self._beyond + share * self._mass  # erfc(t) exp(c²)
         probability = tail * (-self._c.clamp_max(_FAR).square()).exp() / 2
         near = ndtri(probability.clamp(1e-300, 1 - 1e-16)) / -_SQRT_2
@@ -129,7 +130,7 @@ class TruncatedNormal(BoundedNormal):
     @property
     def median(self) -> Tensor:
         """The median."""
-        return self._quantile(0.5)
+        return self._quantile(torch.full_like(self._mass, 0.5))
 
     @property
     def mode(self) -> Tensor:
