@@ -22,7 +22,7 @@ class ModuleWithCoefficients(TensorDictModuleBase):
         self,
         name: str,
         value: float | Tensor,
-        device: torch.device | str | None = None,
+        device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         if isinstance(value, torch.nn.Parameter):
@@ -57,6 +57,6 @@ class ModuleWithCoefficients(TensorDictModuleBase):
         return super()._apply(move, recurse)
 
 
-def _widest(device: torch.device | str | None) -> torch.dtype:
+def _widest(device: torch.device | str | int | None) -> torch.dtype:
     on_mps = device is not None and torch.device(device).type == "mps"
     return torch.float32 if on_mps else torch.float64

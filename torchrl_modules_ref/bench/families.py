@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from torchrl_modules_ref._core.checks import check_choice, check_positive_int
-from torchrl_modules_ref.bench import envs, hashing, values
+from torchrl_modules_ref.bench import envs, hashing, policies, values
 from torchrl_modules_ref.bench.timing import interleaved, thread_count
 from torchrl_modules_ref.bench.workload import Side, Workload
 
@@ -22,6 +22,7 @@ FAMILIES = {
     "envs": envs.workloads,
     "step_mdp": envs.step_mdp_workloads,
     "hashing": hashing.workloads,
+    "policies": policies.workloads,
 }
 
 

@@ -1,8 +1,160 @@
 """Networks, policies, critics and exploration."""
 
+from torchrl_modules_ref.modules.distributions.categorical import OneHotCategorical
+from torchrl_modules_ref.modules.distributions.delta import Delta, TanhDelta
+from torchrl_modules_ref.modules.distributions.extractor import NormalParamExtractor
+from torchrl_modules_ref.modules.distributions.independent_normal import IndependentNormal
+from torchrl_modules_ref.modules.distributions.masked import (
+    MaskedCategorical,
+    MaskedOneHotCategorical,
+)
+from torchrl_modules_ref.modules.distributions.ordinal import OneHotOrdinal, Ordinal
+from torchrl_modules_ref.modules.distributions.tanh_normal import TanhNormal
+from torchrl_modules_ref.modules.distributions.truncated_normal import TruncatedNormal
+from torchrl_modules_ref.modules.exploration.action_noise import (
+    AdditiveGaussianModule,
+    OrnsteinUhlenbeckProcessModule,
+)
+from torchrl_modules_ref.modules.exploration.consistent_dropout import (
+    ConsistentDropout,
+    ConsistentDropoutModule,
+)
 from torchrl_modules_ref.modules.exploration.epsilon_greedy import EGreedyModule
+from torchrl_modules_ref.modules.exploration.noisy import NoisyLazyLinear, NoisyLinear, reset_noise
+from torchrl_modules_ref.modules.multiagent.base import MultiAgentNetBase
+from torchrl_modules_ref.modules.multiagent.mixers import QMixer, VDNMixer
+from torchrl_modules_ref.modules.multiagent.networks import MultiAgentConvNet, MultiAgentMLP
+from torchrl_modules_ref.modules.networks.batch_renorm import BatchRenorm1d
+from torchrl_modules_ref.modules.networks.conv import Conv3dNet, ConvNet
 from torchrl_modules_ref.modules.networks.mlp import MLP
+from torchrl_modules_ref.modules.networks.presets import (
+    DdpgCnnActor,
+    DdpgCnnQNet,
+    DdpgMlpActor,
+    DdpgMlpQNet,
+    DuelingCnnDQNet,
+)
+from torchrl_modules_ref.modules.networks.squeeze import Squeeze2dLayer, SqueezeLayer
+from torchrl_modules_ref.modules.networks.vmap import VmapModule
+from torchrl_modules_ref.modules.planners.base import MPCPlannerBase
+from torchrl_modules_ref.modules.planners.cem import CEMPlanner
+from torchrl_modules_ref.modules.planners.mppi import MPPIPlanner
+from torchrl_modules_ref.modules.policies.bounded import TanhModule
+from torchrl_modules_ref.modules.policies.distributional import (
+    DistributionalDQNnet,
+    DistributionalQValueActor,
+    DistributionalQValueModule,
+)
+from torchrl_modules_ref.modules.policies.hooks import DistributionalQValueHook, QValueHook
+from torchrl_modules_ref.modules.policies.multi_step import MultiStepActorWrapper
+from torchrl_modules_ref.modules.policies.operators import (
+    ActorCriticOperator,
+    ActorCriticWrapper,
+    ActorValueOperator,
+    LMHeadActorValueOperator,
+)
+from torchrl_modules_ref.modules.policies.probabilistic import (
+    ProbabilisticActor,
+    SafeProbabilisticModule,
+    SafeProbabilisticTensorDictSequential,
+)
 from torchrl_modules_ref.modules.policies.q_value import QValueActor, QValueModule
+from torchrl_modules_ref.modules.policies.random import RandomPolicy
+from torchrl_modules_ref.modules.policies.safe import Actor, SafeModule, SafeSequential
 from torchrl_modules_ref.modules.policies.value_operator import ValueOperator
+from torchrl_modules_ref.modules.recurrent.cells import GRUCell, LSTMCell
+from torchrl_modules_ref.modules.recurrent.mode import recurrent_mode, set_recurrent_mode
+from torchrl_modules_ref.modules.recurrent.modules import GRUModule, LSTMModule
+from torchrl_modules_ref.modules.recurrent.networks import GRU, LSTM
+from torchrl_modules_ref.modules.recurrent.primers import get_primers_from_module
+from torchrl_modules_ref.modules.transformers.actors import DTActor, OnlineDTActor
+from torchrl_modules_ref.modules.transformers.decision_transformer import DecisionTransformer
+from torchrl_modules_ref.modules.transformers.inference import DecisionTransformerInferenceWrapper
+from torchrl_modules_ref.modules.world_models.actor import DreamerActor
+from torchrl_modules_ref.modules.world_models.images import ObsDecoder, ObsEncoder
+from torchrl_modules_ref.modules.world_models.rollout import RSSMRollout
+from torchrl_modules_ref.modules.world_models.rssm import RSSMPosterior, RSSMPrior
+from torchrl_modules_ref.modules.world_models.wrapper import WorldModelWrapper
 
-__all__ = ["MLP", "EGreedyModule", "QValueActor", "QValueModule", "ValueOperator"]
+__all__ = [
+    "GRU",
+    "LSTM",
+    "MLP",
+    "Actor",
+    "ActorCriticOperator",
+    "ActorCriticWrapper",
+    "ActorValueOperator",
+    "AdditiveGaussianModule",
+    "BatchRenorm1d",
+    "CEMPlanner",
+    "ConsistentDropout",
+    "ConsistentDropoutModule",
+    "Conv3dNet",
+    "ConvNet",
+    "DTActor",
+    "DdpgCnnActor",
+    "DdpgCnnQNet",
+    "DdpgMlpActor",
+    "DdpgMlpQNet",
+    "DecisionTransformer",
+    "DecisionTransformerInferenceWrapper",
+    "Delta",
+    "DistributionalDQNnet",
+    "DistributionalQValueActor",
+    "DistributionalQValueHook",
+    "DistributionalQValueModule",
+    "DreamerActor",
+    "DuelingCnnDQNet",
+    "EGreedyModule",
+    "GRUCell",
+    "GRUModule",
+    "IndependentNormal",
+    "LMHeadActorValueOperator",
+    "LSTMCell",
+    "LSTMModule",
+    "MPCPlannerBase",
+    "MPPIPlanner",
+    "MaskedCategorical",
+    "MaskedOneHotCategorical",
+    "MultiAgentConvNet",
+    "MultiAgentMLP",
+    "MultiAgentNetBase",
+    "MultiStepActorWrapper",
+    "NoisyLazyLinear",
+    "NoisyLinear",
+    "NormalParamExtractor",
+    "ObsDecoder",
+    "ObsEncoder",
+    "OneHotCategorical",
+    "OneHotOrdinal",
+    "OnlineDTActor",
+    "Ordinal",
+    "OrnsteinUhlenbeckProcessModule",
+    "ProbabilisticActor",
+    "QMixer",
+    "QValueActor",
+    "QValueHook",
+    "QValueModule",
+    "RSSMPosterior",
+    "RSSMPrior",
+    "RSSMRollout",
+    "RandomPolicy",
+    "SafeModule",
+    "SafeProbabilisticModule",
+    "SafeProbabilisticTensorDictSequential",
+    "SafeSequential",
+    "Squeeze2dLayer",
+    "SqueezeLayer",
+    "TanhDelta",
+    "TanhModule",
+    "TanhNormal",
+    "TruncatedNormal",
+    "VDNMixer",
+    "ValueOperator",
+    "VmapModule",
+    "WorldModelWrapper",
+    "get_primers_from_module",
+    "recurrent_mode",
+    "reset_noise",
+    "set_recurrent_mode",
+]

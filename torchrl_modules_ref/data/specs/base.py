@@ -112,9 +112,7 @@ class TensorSpec:
 
     def project(self, val: Any) -> Any:
         """Returns an allowed value near ``val``, which is left as it was."""
-        if not self._ends_with_shape(val):
-            raise ValueError(f"Cannot project a value of shape {list(val.shape)} onto {self}.")
-        return self._nearest(val).to(self.dtype)
+        return self._nearest(self._checked(val)).to(self.dtype)
 
     def encode(self, val: Any, *, ignore_device: bool = False) -> Any:
         """Copies a number, list or array into a tensor of the spec's dtype and shape.
@@ -206,6 +204,11 @@ class TensorSpec:
     def _holds(self, value: Tensor) -> Tensor | bool:
         """Which of the values are allowed, given the right shape and dtype."""
         return True
+
+    def _checked(self, value: Tensor) -> Tensor:
+        if not self._ends_with_shape(value):
+            raise ValueError(f"Cannot project a value of shape {list(value.shape)} onto {self}.")
+        return value
 
     def _nearest(self, value: Tensor) -> Tensor:
         return value

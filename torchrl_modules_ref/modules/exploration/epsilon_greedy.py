@@ -5,19 +5,18 @@ from tensordict import NestedKey, TensorDictBase
 from tensordict.utils import expand_as_right
 from torch import Tensor
 
-from torchrl_modules_ref._core.checks import check_positive_int, check_unit_interval, require
-from torchrl_modules_ref._core.coefficients import ModuleWithCoefficients
-from torchrl_modules_ref._core.keys import as_key, as_keys, key_path
-from torchrl_modules_ref._core.modes import ExplorationType, exploration_type
-from torchrl_modules_ref.data import Composite, TensorSpec
+from torchrl_modules_ref._core.checks import check_unit_interval, require
+from torchrl_modules_ref._core.dispatching import dispatched
+from torchrl_modules_ref._core.keys import as_key, as_keys
+from torchrl_modules_ref.data import TensorSpec
 from torchrl_modules_ref.data.specs.discrete import ChoiceSpec
-from torchrl_modules_ref.modules.policies.action_spaces import action_spec_of
+from torchrl_modules_ref.modules.exploration.annealed import Annealed, is_exploring
 
 
-class EGreedyModule(ModuleWithCoefficients):
+class EGreedyModule(Annealed):
     r"""Replaces each action by a random one with probability ε.
 
-    After :math:`t` frames of :meth:`step`, out of :math:`T` for the annealing:
+    After :math:`t` frames of ``step(frames)``, out of :math:`T` for the annealing:
 
     .. math::
 
@@ -56,8 +55,6 @@ class EGreedyModule(ModuleWithCoefficients):
     """
 
     eps: Tensor
-    eps_init: Tensor
-    eps_end: Tensor
 
     def __init__(
         self,
@@ -70,47 +67,23 @@ class EGreedyModule(ModuleWithCoefficients):
         action_mask_key: NestedKey | None = None,
         device: torch.device | str | None = None,
     ) -> None:
-        super().__init__()
         check_unit_interval("eps_init", eps_init)
         check_unit_interval("eps_end", eps_end)
-        if eps_end > eps_init:
-            raise ValueError(f"ε can only fall, but eps_init={eps_init} and eps_end={eps_end}.")
-        self.annealing_num_steps = check_positive_int("annealing_num_steps", annealing_num_steps)
-        self.action_key = as_key(action_key, "action_key")
+        super().__init__(spec, action_key, "eps", (eps_init, eps_end, annealing_num_steps), device)
         self.action_mask_key = action_mask_key and as_key(action_mask_key, "action_mask_key")
         self.in_keys = [self.action_key, *as_keys(self.action_mask_key)]
-        self.out_keys = [self.action_key]
-        action_spec = action_spec_of(spec, self.action_key)
-        if action_spec is None:
+        if self._action_spec is None:
             raise ValueError("EGreedyModule needs the action's spec, to draw random actions from.")
-        if action_mask_key is not None and not isinstance(action_spec, ChoiceSpec):
-            raise TypeError(f"action_mask_key needs a discrete spec, got {action_spec}.")
-        self._action_spec = action_spec
-        for name, value in (("eps_init", eps_init), ("eps_end", eps_end), ("eps", eps_init)):
-            self._register_coefficient(name, value, device)
+        if action_mask_key is not None and not isinstance(self._action_spec, ChoiceSpec):
+            raise TypeError(f"action_mask_key needs a discrete spec, got {self._action_spec}.")
 
-    @property
-    def spec(self) -> Composite:
-        """The spec of the output."""
-        return Composite({self.action_key: self._action_spec})
-
-    def step(self, frames: int = 1) -> None:
-        """Lowers ε by as much as it falls in ``frames`` frames."""
-        if frames < 0:
-            raise ValueError(f"frames must be 0 or more, got {frames}.")
-        fall = (self.eps_init - self.eps_end) * (frames / self.annealing_num_steps)
-        self.eps.copy_(torch.maximum(self.eps - fall, self.eps_end))
-
+    @dispatched
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Replaces some of the actions, if exploration is on."""
-        if exploration_type() not in (None, ExplorationType.RANDOM):
+        if not is_exploring():
             return tensordict
-        action = require(
-            tensordict, self.action_key, self, "Put the policy first, or set action_key."
-        )
-        group = key_path(self.action_key)[:-1]
-        batch = (tensordict.get(group) if group else tensordict).shape
-        explore = torch.rand(batch, device=action.device) < self.eps
+        action = self._action(tensordict)
+        explore = torch.rand(self._batch_of_action(tensordict), device=action.device) < self.eps
         random = self._random_like(action, tensordict)
         action = torch.where(expand_as_right(explore, action), random, action)
         return tensordict.set(self.action_key, action)

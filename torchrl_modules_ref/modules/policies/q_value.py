@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDictBase
-from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictSequential
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from torchrl_modules_ref._core.checks import check_choice, check_same_shape, require
@@ -16,6 +16,8 @@ from torchrl_modules_ref._core.tracing import is_readable
 from torchrl_modules_ref.data import Composite, TensorSpec
 from torchrl_modules_ref.data.specs.discrete import one_hot
 from torchrl_modules_ref.modules.policies.action_spaces import action_space_of, action_spec_of
+from torchrl_modules_ref.modules.policies.direct import DirectModule
+from torchrl_modules_ref.modules.policies.safe import SafeSequential
 
 
 class QValueModule(TensorDictModuleBase):
@@ -101,12 +103,22 @@ class QValueModule(TensorDictModuleBase):
         """Writes the greedy action and its value."""
         action_key, values_key, chosen_key = self.out_keys_source
         values = require(tensordict, values_key, self, "Set action_value_key to the network's key.")
+        action, chosen, values, mask = self._choose(tensordict, values)
+        tensordict.set(action_key, action)
+        if mask is not None:
+            tensordict.set(values_key, values)
+        return tensordict.set(chosen_key, chosen)
+
+    def _choose(
+        self, tensordict: TensorDictBase, values: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor, Any]:
+        """Returns the action, its value, the masked values and the mask."""
         spec: Any = self._action_spec
         width = spec.n if spec is not None else sum(self.var_nums or values.shape[-1:])
         if values.shape[-1:] != (width,):
             raise ValueError(
-                f"{values_key!r} has shape {list(values.shape)}, but there are {width} actions. "
-                "The network needs one output for each."
+                f"{self.action_value_key!r} has shape {list(values.shape)}, but there are {width} "
+                "actions. The network needs one output for each."
             )
         mask = self._mask(tensordict, values)
         if mask is not None:
@@ -121,10 +133,7 @@ class QValueModule(TensorDictModuleBase):
             ]
             action = torch.cat([action for action, _ in picks], -1)
             chosen = torch.stack([chosen for _, chosen in picks]).sum(0)
-        tensordict.set(action_key, self._shaped(action, tensordict.ndim))
-        if mask is not None:
-            tensordict.set(values_key, values)
-        return tensordict.set(chosen_key, chosen)
+        return self._shaped(action, tensordict.ndim), chosen, values, mask
 
     def _mask(self, tensordict: TensorDictBase, values: Tensor) -> Tensor | None:
         mask = getattr(self._action_spec, "mask", None) if self.safe else None
@@ -167,7 +176,7 @@ class QValueModule(TensorDictModuleBase):
         )
 
 
-class QValueActor(TensorDictSequential):
+class QValueActor(SafeSequential):
     """A greedy policy: a network of Q-values, followed by a :class:`QValueModule`.
 
     Args:
@@ -216,16 +225,6 @@ class QValueActor(TensorDictSequential):
         strict_shape: bool | str = True,
     ) -> None:
         values_key = as_key(action_value_key or "action_value", "action_value_key")
-        if not isinstance(module, TensorDictModuleBase):
-            module = TensorDictModule(
-                module, as_keys(in_keys or "observation", "in_keys"), [values_key], strict=True
-            )
-        elif in_keys is not None and as_keys(in_keys, "in_keys") != module.in_keys:
-            raise ValueError(f"in_keys={in_keys}, but the module reads {module.in_keys}. Omit it.")
-        elif values_key not in module.out_keys:
-            raise KeyError(
-                f"The module writes {module.out_keys}, not {values_key!r}. Set action_value_key."
-            )
         out_keys = [
             action_key or "action",
             values_key,
@@ -234,17 +233,24 @@ class QValueActor(TensorDictSequential):
         greedy = QValueModule(
             action_space, values_key, action_mask_key, out_keys, None, spec, safe, strict_shape
         )
-        super().__init__(module, greedy)
-        others = [key for key in module.out_keys if key not in greedy.out_keys]
+        self._chain(q_network(module, in_keys, values_key), greedy)
+
+    def _chain(self, *modules: Any) -> None:
+        super().__init__(*modules)
+        greedy = modules[-1]
+        others = [key for key in modules[0].out_keys if key not in greedy.out_keys]
         self.out_keys = others + greedy.out_keys
-        self.action_space, self.action_value_key = greedy.action_space, values_key
+        self.action_space, self.action_value_key = greedy.action_space, greedy.action_value_key
 
-    @property
-    def spec(self) -> Composite:
-        """The specs of the outputs."""
-        return self.module[-1].spec
 
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return TensorDictSequential(*self.module[index])
-        return self.module[index]
+def q_network(module: Any, in_keys: Sequence[NestedKey] | None, key: NestedKey) -> Any:
+    """Returns a tensordict module that writes the network's values at ``key``."""
+    if not isinstance(module, TensorDictModuleBase):
+        return DirectModule(
+            module, as_keys(in_keys or "observation", "in_keys"), [key], strict=True
+        )
+    if in_keys is not None and as_keys(in_keys, "in_keys") != module.in_keys:
+        raise ValueError(f"in_keys={in_keys}, but the module reads {module.in_keys}. Omit it.")
+    if key not in module.out_keys:
+        raise KeyError(f"The module writes {module.out_keys}, not {key!r}. Set action_value_key.")
+    return module

@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensordict import NestedKey
-from tensordict.nn import TensorDictModule
 
 from torchrl_modules_ref._core.keys import as_keys
+from torchrl_modules_ref.modules.policies.direct import DirectModule
 
 
-class ValueOperator(TensorDictModule):
+class ValueOperator(DirectModule):
     """A critic: a network that values a state, or a state and an action.
 
     Args:

@@ -1,0 +1,89 @@
+"""The workloads of a policy's step: 8 observations, 4 actions, and layers 128 wide."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from tensordict.nn import TensorDictSequential, set_interaction_type
+from torch import nn
+
+from torchrl_modules_ref.bench.workload import Side, Workload
+
+
+def _mlp(m: Any, outputs: Any, inputs: int = 8) -> Any:
+    return m.MLP(inputs, outputs, num_cells=[128, 128])
+
+
+def _stochastic(m: Any, name: str) -> Any:
+    keys = ["logits"] if "Categorical" in name else ["loc", "scale"]
+    network = _mlp(m, 4) if len(keys) == 1 else nn.Sequential(_mlp(m, 8), m.NormalParamExtractor())
+    return m.ProbabilisticActor(
+        m.SafeModule(network, ["observation"], keys),
+        keys,
+        distribution_class=getattr(m, name),
+        return_log_prob=True,
+    )
+
+
+def _noisy(m: Any, d: Any) -> Any:
+    spec = d.Bounded(-1, 1, (4,))
+    parts = m.Actor(_mlp(m, 4)), m.TanhModule(["action"]), m.AdditiveGaussianModule(spec)
+    return TensorDictSequential(*parts)
+
+
+def _greedy(m: Any, d: Any) -> Any:
+    spec = d.Categorical(4)
+    return TensorDictSequential(m.QValueActor(_mlp(m, 4), spec=spec), m.EGreedyModule(spec))
+
+
+def _recurrent(m: Any, d: Any) -> Any:
+    core = m.LSTMModule(8, 128, in_key="observation", out_key="memory")
+    return TensorDictSequential(core, m.Actor(_mlp(m, 4, 128), ["memory"]))
+
+
+POLICIES: dict[str, Callable[[Any, Any], Any]] = {
+    "Actor": lambda m, d: m.Actor(_mlp(m, 4)),
+    "Actor with Gaussian noise": _noisy,
+    "TanhNormal actor": lambda m, d: _stochastic(m, "TanhNormal"),
+    "IndependentNormal actor": lambda m, d: _stochastic(m, "IndependentNormal"),
+    "TruncatedNormal actor": lambda m, d: _stochastic(m, "TruncatedNormal"),
+    "OneHotCategorical actor": lambda m, d: _stochastic(m, "OneHotCategorical"),
+    "ε-greedy Q-values": _greedy,
+    "Distributional Q-values": lambda m, d: m.DistributionalQValueActor(
+        _mlp(m, (51, 4)), torch.linspace(-10, 10, 51), spec=d.Categorical(4)
+    ),
+    "LSTM actor": _recurrent,
+}
+
+
+def workloads() -> Iterator[Workload]:
+    for name, batch in itertools.product(POLICIES, (1, 256)):
+        yield Workload(f"{name}, batch {batch}", partial(_step, name, batch), _all_but_the_draw)
+
+
+def _step(name: str, batch: int, side: Side) -> dict[str, Callable[[], Any]]:
+    policy = POLICIES[name](side.module("modules"), side.module("data"))
+    generator = torch.Generator().manual_seed(0)
+    for _, parameter in sorted(policy.named_parameters()):
+        parameter.data.normal_(std=0.05, generator=generator)
+    data = TensorDict(observation=torch.randn(batch, 8, generator=generator), batch_size=[batch])
+    if "LSTM" in name:
+        data["is_init"] = torch.zeros(batch, 1, dtype=torch.bool)
+        data.update({f"recurrent_state_{part}": torch.zeros(batch, 1, 128) for part in "hc"})
+    policy, data = policy.to(side.device), data.to(side.device)
+
+    @torch.no_grad()
+    def step() -> Any:
+        with set_interaction_type("random"):
+            return policy(data.copy())
+
+    return {"plain": step}
+
+
+def _all_but_the_draw(step: Any) -> dict[Any, Any]:
+    """The packages draw different random numbers, so only the shapes of those entries agree."""
+    drawn = ("action", "action_log_prob")
+    return {key: list(x.shape) if key in drawn else x for key, x in step.items(True, True)}

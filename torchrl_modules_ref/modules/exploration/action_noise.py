@@ -1,0 +1,229 @@
+"""Noise that is added to continuous actions."""
+
+import math
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from tensordict.utils import expand_as_right
+from torch import Tensor
+
+from torchrl_modules_ref._core.checks import check_positive_int, require
+from torchrl_modules_ref._core.dispatching import dispatched
+from torchrl_modules_ref._core.entries import look_up, rows_of
+from torchrl_modules_ref._core.keys import as_key, key_path
+from torchrl_modules_ref.data import TensorSpec
+from torchrl_modules_ref.data.specs.base import Device
+from torchrl_modules_ref.modules.exploration.annealed import Annealed, is_exploring
+from torchrl_modules_ref.modules.policies.output_specs import projected
+
+
+class _ActionNoise(Annealed):
+    def _action(self, tensordict: TensorDictBase) -> Tensor:
+        action = super()._action(tensordict)
+        if not action.is_floating_point():
+            raise TypeError(
+                f"{type(self).__name__} needs continuous actions, but {self.action_key!r} is "
+                f"{action.dtype}. Use EGreedyModule for discrete ones."
+            )
+        return action
+
+    def _write(self, tensordict: TensorDictBase, action: Tensor, project: bool) -> TensorDictBase:
+        if project and self._action_spec is None:
+            raise ValueError(f"{type(self).__name__} needs the action's spec. Pass or set `spec`.")
+        return tensordict.set(
+            self.action_key, projected(self._action_spec, action) if project else action
+        )
+
+
+class AdditiveGaussianModule(_ActionNoise):
+    r"""Adds normal noise to the action, and projects the sum onto the spec.
+
+    .. math:: a' = \operatorname{project}\big(a + \sigma\,(\text{mean} + \text{std} \cdot \xi)\big),
+        \qquad \xi \sim \mathcal N(0, 1)
+
+    It acts when the exploration type is ``RANDOM`` or not set. ``step(frames)`` lowers σ linearly.
+
+    Args:
+        spec: The action's spec, or a composite that holds it. It may be set later, as ``spec``.
+        sigma_init: σ at the start.
+        sigma_end: σ at the end of the annealing.
+        annealing_num_steps: The number of frames over which σ falls.
+        mean: The mean of the noise, before σ scales it.
+        std: Its standard deviation.
+        action_key: The key of the action.
+        safe: Whether to project the action when exploration is off, too.
+        device: Where to keep the coefficients.
+
+    Keys:
+        Reads and writes ``"action"``, ``[*batch, *spec.shape]``.
+
+    Examples:
+        With no spread, the noise is σ · mean.
+
+        >>> from tensordict import TensorDict
+        >>> from torchrl_modules_ref.data import Bounded
+        >>> from torchrl_modules_ref.modules import AdditiveGaussianModule
+        >>> explore = AdditiveGaussianModule(Bounded(-2, 2, (2,)), 0.5, 0.1, 100, mean=3.0, std=0.0)
+        >>> explore(TensorDict(action=[-1.0, 1.0]))["action"]
+        tensor([0.5000, 2.0000])
+        >>> explore.step(25)
+        >>> float(explore.sigma)
+        0.4
+    """
+
+    sigma: Tensor
+    mean: Tensor
+    std: Tensor
+
+    def __init__(
+        self,
+        spec: TensorSpec | None = None,
+        sigma_init: float = 1.0,
+        sigma_end: float = 0.1,
+        annealing_num_steps: int = 1000,
+        mean: float = 0.0,
+        std: float = 1.0,
+        *,
+        action_key: NestedKey = "action",
+        safe: bool = False,
+        device: Device | None = None,
+    ) -> None:
+        super().__init__(
+            spec, action_key, "sigma", (sigma_init, sigma_end, annealing_num_steps), device
+        )
+        if not std >= 0:
+            raise ValueError(f"std must be 0 or more, got {std}.")
+        self._register_coefficient("mean", mean, device)
+        self._register_coefficient("std", std, device)
+        self.safe = safe
+
+    @dispatched
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Adds the noise, if exploration is on."""
+        if not is_exploring():
+            return (
+                self._write(tensordict, self._action(tensordict), True) if self.safe else tensordict
+            )
+        action = self._action(tensordict)
+        noise = torch.addcmul(self.mean, self.std, torch.randn_like(action))
+        return self._write(tensordict, action.addcmul(self.sigma, noise).to(action.dtype), True)
+
+
+class OrnsteinUhlenbeckProcessModule(_ActionNoise):
+    r"""Adds noise that is correlated in time, as in DDPG (Lillicrap et al., 2016).
+
+    .. math::
+
+        x_{t+1} = x_t + \theta\,(\mu - x_t)\,\Delta t + \sigma \sqrt{\Delta t}\;\xi, \qquad
+        a' = a + \varepsilon\,x_{t+1}
+
+    It acts when the exploration type is ``RANDOM`` or not set. ``step(frames)`` lowers ε linearly.
+    The process lives in the tensordict, beside the action, and starts again with each episode.
+
+    Args:
+        spec: The action's spec, or a composite that holds it.
+        eps_init: ε at the start.
+        eps_end: ε at the end of the annealing.
+        annealing_num_steps: The number of frames over which ε falls.
+        theta: The pull towards μ.
+        mu: The long-run mean.
+        sigma: The strength of the shocks.
+        dt: The time step.
+        x0: The start of the process. Defaults to 0.
+        sigma_min: If given, σ falls linearly to this within each episode.
+        n_steps_annealing: The steps that this takes.
+        action_key: The key of the action.
+        is_init_key: The key that marks an episode's first step, which ``InitTracker`` writes.
+        safe: Whether to project the action onto the spec.
+        device: Where to keep the coefficients.
+
+    Keys:
+        Reads ``"action"`` and ``"is_init"``. Writes ``"action"``, ``"_ou_prev_noise"`` (the process
+        less ``x0``) and ``"_ou_steps"`` (``[*batch]``), and reads the last two if they are there.
+
+    Examples:
+        With no shocks, the process covers θ · Δt = ½ of its way to μ = 4 in each step.
+
+        >>> from tensordict import TensorDict
+        >>> from torchrl_modules_ref.data import Unbounded
+        >>> from torchrl_modules_ref.modules import OrnsteinUhlenbeckProcessModule
+        >>> explore = OrnsteinUhlenbeckProcessModule(Unbounded(1), 0.5, theta=2, mu=4, sigma=0, dt=0.25)
+        >>> data = TensorDict()
+        >>> for is_init in (True, False, True):
+        ...     print(explore(data.update({"action": [10.0], "is_init": [is_init]}))["action"])
+        tensor([11.])
+        tensor([11.5000])
+        tensor([11.])
+    """
+
+    eps: Tensor
+    x0: Tensor | None
+
+    def __init__(
+        self,
+        spec: TensorSpec,
+        eps_init: float = 1.0,
+        eps_end: float = 0.1,
+        annealing_num_steps: int = 1000,
+        theta: float = 0.15,
+        mu: float = 0.0,
+        sigma: float = 0.2,
+        dt: float = 0.01,
+        x0: Any = None,
+        sigma_min: float | None = None,
+        n_steps_annealing: int = 1000,
+        *,
+        action_key: NestedKey = "action",
+        is_init_key: NestedKey = "is_init",
+        safe: bool = True,
+        device: Device | None = None,
+    ) -> None:
+        super().__init__(spec, action_key, "eps", (eps_init, eps_end, annealing_num_steps), device)
+        if not (dt > 0 and theta >= 0 and sigma >= (sigma_min or 0) >= 0):
+            raise ValueError(
+                f"Needs dt > 0, theta >= 0 and sigma >= sigma_min >= 0, got {dt=}, {theta=}, "
+                f"{sigma=} and {sigma_min=}."
+            )
+        self.theta, self.mu, self.sigma, self.dt, self.sigma_min = theta, mu, sigma, dt, sigma_min
+        self.n_steps_annealing = check_positive_int("n_steps_annealing", n_steps_annealing)
+        self.is_init_key, self.safe = as_key(is_init_key, "is_init_key"), safe
+        self.register_buffer(
+            "x0", None if x0 is None else torch.as_tensor(x0, device=device).clone()
+        )
+        group = key_path(self.action_key)[:-1]
+        self._memory = [as_key((*group, name)) for name in ("_ou_prev_noise", "_ou_steps")]
+        self.out_keys = [self.action_key, *self._memory]
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Advances the process and adds it, if exploration is on."""
+        action = self._action(tensordict)
+        if not is_exploring():
+            return self._write(tensordict, action, self.safe)
+        first = require(
+            tensordict, self.is_init_key, self, "Append InitTracker() to the environment."
+        )
+        offset, steps = (look_up(tensordict, key) for key in self._memory)
+        if offset is None or steps is None:
+            offset = torch.zeros_like(action)
+            steps = action.new_zeros(self._batch_of_action(tensordict), dtype=torch.long)
+        offset, steps = (
+            x.masked_fill(expand_as_right(rows_of(first, x), x), 0) for x in (offset, steps)
+        )
+        sigma: Any = self.sigma
+        if self.sigma_min is not None:
+            progress = expand_as_right((steps / self.n_steps_annealing).clamp(max=1), action)
+            sigma = sigma + (self.sigma_min - sigma) * progress.to(action.dtype)
+        start = 0 if self.x0 is None else self.x0.to(action.dtype)
+        drift = (self.mu - start - offset) * (self.theta * self.dt)
+        offset = offset + drift + torch.randn_like(action) * (sigma * math.sqrt(self.dt))
+        self._write(
+            tensordict, action.addcmul(self.eps, start + offset).to(action.dtype), self.safe
+        )
+        return tensordict.set(self._memory[0], offset).set(self._memory[1], steps + 1)
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
+        state.pop(f"{prefix}ou._empty_tensor_device", None)  # TorchRL's layout
+        if f"{prefix}ou.x0" in state:
+            state[f"{prefix}x0"] = state.pop(f"{prefix}ou.x0")
+        super()._load_from_state_dict(state, prefix, *args)

@@ -1,0 +1,58 @@
+"""tensordict's module and sequence, with a short way through the usual call."""
+
+from typing import Any
+
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModule, TensorDictSequential, skip_existing
+from torch import Tensor
+
+from torchrl_modules_ref._core.entries import look_up
+
+
+class DirectModule(TensorDictModule):
+    """Goes straight to the network when a call has plain tensors and no options."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Calls the network on the entries at ``in_keys``, and writes its results at ``out_keys``."""
+        if is_plain_call(args, kwargs) and self.inplace is True and self._kwargs is None:
+            data = args[0]
+            inputs = [look_up(data, key) for key in self.in_keys]
+            if all(type(x) is Tensor for x in inputs):
+                return self._write(data, self._call_module(inputs))
+        return super().forward(*args, **kwargs)
+
+    def _write(self, data: TensorDict, results: Any) -> TensorDict:
+        keys = self.out_keys_source
+        if type(results) is Tensor:
+            results = (results,)
+        elif isinstance(results, dict) or hasattr(results, "batch_size"):
+            found = all(key in results for key in keys)
+            results = tuple(results.get(key) for key in keys) if found else (results,)
+        elif not isinstance(results, tuple):
+            results = () if results is None else (results,)
+        if len(results) != len(keys):
+            raise ValueError(f"The network gave {len(results)} results, for the out_keys {keys}.")
+        return self._write_to_tensordict(data, results, None, keys)
+
+
+class DirectSequence(TensorDictSequential):
+    """Goes straight through the modules when a call has no options."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Runs the modules in order."""
+        if not (is_plain_call(args, kwargs) and is_plain_sequence(self)):
+            return super().forward(*args, **kwargs)
+        data = args[0]
+        for module in self._module_iter():
+            data = module(data)
+        return data
+
+
+def is_plain_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return len(args) == 1 and not kwargs and type(args[0]) is TensorDict and not skip_existing()
+
+
+def is_plain_sequence(sequence: Any) -> bool:
+    return sequence.inplace is None and not (
+        sequence.partial_tolerant or sequence._select_before_return
+    )

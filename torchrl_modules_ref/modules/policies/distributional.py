@@ -1,0 +1,194 @@
+"""Greedy policies over distributions of returns (Bellemare, Dabney and Munos, 2017)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor
+
+from torchrl_modules_ref._core.checks import require
+from torchrl_modules_ref._core.dispatching import dispatched
+from torchrl_modules_ref._core.keys import as_key, as_keys
+from torchrl_modules_ref._core.modes import thread_modes
+from torchrl_modules_ref._core.tracing import is_readable
+from torchrl_modules_ref.data import TensorSpec
+from torchrl_modules_ref.modules.policies.q_value import QValueActor, QValueModule, q_network
+
+
+class DistributionalDQNnet(TensorDictModuleBase):
+    """Normalises scores into log-probabilities over the atoms, which are the last dimension but one.
+
+    Args:
+        in_keys: The scores. Defaults to ``["action_value"]``.
+        out_keys: Where to write each result. Defaults to ``in_keys``.
+
+    Keys:
+        Reads and writes ``[*batch, atoms, actions]``.
+
+    Examples:
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> from torchrl_modules_ref.modules import DistributionalDQNnet
+        >>> data = TensorDict(action_value=torch.tensor([[1.0, 2.0], [3.0, 2.0]]).log())
+        >>> DistributionalDQNnet()(data)["action_value"].exp()
+        tensor([[0.2500, 0.5000],
+                [0.7500, 0.5000]])
+    """
+
+    def __init__(
+        self,
+        *,
+        in_keys: Sequence[NestedKey] | None = None,
+        out_keys: Sequence[NestedKey] | None = None,
+    ) -> None:
+        super().__init__()
+        self.in_keys = as_keys(in_keys or "action_value", "in_keys")
+        self.out_keys = as_keys(out_keys or self.in_keys, "out_keys")
+        if len(self.in_keys) != len(self.out_keys):
+            raise ValueError(
+                f"Give one output key for each of {self.in_keys}, got {self.out_keys}."
+            )
+
+    @dispatched
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Writes the log-probabilities."""
+        for source, target in zip(self.in_keys, self.out_keys_source, strict=True):
+            scores = require(tensordict, source, self, "Put the network first.")
+            if scores.ndim < tensordict.ndim + 2:
+                raise ValueError(
+                    f"{source!r} has shape {list(scores.shape)}, but needs [*batch, atoms, actions]. "
+                    "An MLP gives that with out_features=(atoms, actions)."
+                )
+            tensordict.set(target, scores.log_softmax(-2))
+        return tensordict
+
+
+class DistributionalQValueModule(QValueModule):
+    r"""Picks the action whose distribution of returns has the greatest mean.
+
+    .. math:: a = \operatorname*{arg\,max}_{a' \text{ allowed}} \sum_i z_i \, p_i(s, a')
+
+    Args:
+        action_space: As for :class:`QValueModule`.
+        support: The returns :math:`z_i` of the atoms.
+        action_value_key: The key of the log-probabilities. Defaults to ``"action_value"``.
+        action_mask_key: The key of a mask that is true for the allowed actions.
+        out_keys: The keys of the action and of the log-probabilities.
+        var_nums: For ``"mult_one_hot"``, the number of choices in each group.
+        spec: The action's spec, or a composite that holds it.
+        safe: Whether to keep to the actions that the spec's own mask allows.
+
+    Keys:
+        Reads ``"action_value"``, ``[*batch, atoms, n]``, and the mask, ``[*batch, n]``. Writes
+        ``"action"``, and ``"action_value"`` with each masked action's at the dtype's minimum.
+
+    Examples:
+        The means are 0.6 · 0 + 0.4 · 10 = 4 and 0.7 · 0 + 0.3 · 10 = 3.
+
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> from torchrl_modules_ref.modules import DistributionalQValueModule
+        >>> greedy = DistributionalQValueModule("one_hot", support=torch.tensor([0.0, 10.0]))
+        >>> greedy(TensorDict(action_value=torch.tensor([[0.6, 0.7], [0.4, 0.3]]).log()))["action"]
+        tensor([1, 0])
+    """
+
+    support: Tensor
+
+    def __init__(
+        self,
+        action_space: str | None,
+        support: Tensor,
+        action_value_key: NestedKey | None = None,
+        action_mask_key: NestedKey | None = None,
+        out_keys: Sequence[NestedKey] | None = None,
+        var_nums: Sequence[int] | None = None,
+        spec: TensorSpec | None = None,
+        safe: bool = False,
+    ) -> None:
+        keys = as_keys(out_keys or ["action", action_value_key or "action_value"], "out_keys")
+        if len(keys) != 2:
+            raise ValueError(f"out_keys must be [action, log-probabilities], got {keys}.")
+        super().__init__(
+            action_space, action_value_key, action_mask_key, [*keys, "_"], var_nums, spec, safe
+        )
+        self._out_keys = self._out_keys_apparent = keys
+        if not isinstance(support, Tensor) or support.ndim != 1:
+            raise ValueError("support must be a 1-D tensor, such as torch.linspace(-10, 10, 51).")
+        self.register_buffer("support", support.detach().clone())
+
+    @dispatched
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Writes the greedy action."""
+        action_key, key = self.out_keys_source
+        log_probs = require(tensordict, key, self, "Set action_value_key to the network's key.")
+        if log_probs.shape[-2:-1] != self.support.shape:
+            raise ValueError(
+                f"{key!r} has shape {list(log_probs.shape)}, but needs [*batch, {len(self.support)}, "
+                "actions]: a row for each atom of the support."
+            )
+        checks = log_probs.is_cpu and not thread_modes.in_loss and is_readable(log_probs)
+        if checks and (log_probs > 0).any():
+            raise ValueError(
+                f"{key!r} must be log-probabilities. Put a DistributionalDQNnet first."
+            )
+        means = self.support.to(log_probs.dtype) @ log_probs.exp()
+        action, _, _, mask = self._choose(tensordict, means)
+        if mask is not None:
+            lowest = torch.finfo(log_probs.dtype).min
+            tensordict.set(key, torch.where(mask.unsqueeze(-2), log_probs, lowest))
+        return tensordict.set(action_key, action)
+
+
+class DistributionalQValueActor(QValueActor):
+    """A greedy policy for C51: a network, a log-softmax and a :class:`DistributionalQValueModule`.
+
+    Args:
+        module: The network, which gives a score for each atom and action.
+        support: The returns of the atoms.
+        in_keys: The inputs of a plain network. Defaults to ``["observation"]``.
+        spec: The action's spec, or a composite that holds it.
+        safe: Whether to keep to the actions that the spec's own mask allows.
+        var_nums: For ``"mult_one_hot"``, the number of choices in each group.
+        action_space: As for :class:`QValueModule`.
+        action_value_key: The key of the log-probabilities.
+        action_mask_key: The key of a mask that is true for the allowed actions.
+        make_log_softmax: False if the network gives log-probabilities already.
+
+    Keys:
+        Reads ``in_keys`` and the mask. Writes ``"action_value"``, ``[*batch, atoms, n]``, and
+        ``"action"``.
+
+    Examples:
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> from torchrl_modules_ref.data import Categorical
+        >>> from torchrl_modules_ref.modules import DistributionalQValueActor
+        >>> actor = DistributionalQValueActor(torch.log, torch.tensor([-1.0, 1.0]), spec=Categorical(2))
+        >>> data = actor(TensorDict(observation=[[6.0, 1.0], [2.0, 1.0]]))
+        >>> actor.support @ data["action_value"].exp(), data["action"]
+        (tensor([-0.5000,  0.0000]), tensor(1))
+    """
+
+    def __init__(
+        self,
+        module: Any,
+        support: Tensor,
+        in_keys: Sequence[NestedKey] | None = None,
+        spec: TensorSpec | None = None,
+        safe: bool = False,
+        var_nums: Sequence[int] | None = None,
+        action_space: str | None = None,
+        action_value_key: NestedKey = "action_value",
+        action_mask_key: NestedKey | None = None,
+        make_log_softmax: bool = True,
+    ) -> None:
+        key = as_key(action_value_key, "action_value_key")
+        greedy = DistributionalQValueModule(
+            action_space, support, key, action_mask_key, None, var_nums, spec, safe
+        )
+        softmax = [DistributionalDQNnet(in_keys=[key])] if make_log_softmax else []
+        self._chain(q_network(module, in_keys, key), *softmax, greedy)
+        self.register_buffer("support", greedy.support)

@@ -1,0 +1,89 @@
+"""Forward hooks that make a plain network of Q-values a greedy policy."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tensordict import NestedKey, TensorDict
+from torch import Tensor, nn
+
+from torchrl_modules_ref.modules.policies.distributional import DistributionalQValueModule
+from torchrl_modules_ref.modules.policies.q_value import QValueModule
+
+
+class QValueHook:
+    """Has a network return the greedy action, its Q-values and the chosen value.
+
+    Args:
+        action_space: ``"categorical"``, ``"one_hot"`` or ``"mult_one_hot"``.
+        var_nums: For ``"mult_one_hot"``, the number of choices in each group.
+        action_value_key: The name of the Q-values, in messages.
+        action_mask_key: If given, the network's last input is a mask of the allowed actions.
+        out_keys: The names of the results, as for :class:`QValueModule`.
+
+    Examples:
+        >>> import torch
+        >>> from torchrl_modules_ref.modules import QValueHook
+        >>> network = torch.nn.Identity()
+        >>> _ = network.register_forward_hook(QValueHook("one_hot"))
+        >>> network(torch.tensor([1.0, 3.0]))
+        (tensor([0, 1]), tensor([1., 3.]), tensor([3.]))
+    """
+
+    def __init__(
+        self,
+        action_space: str,
+        var_nums: Sequence[int] | None = None,
+        action_value_key: NestedKey | None = None,
+        action_mask_key: NestedKey | None = None,
+        out_keys: Sequence[NestedKey] | None = None,
+    ) -> None:
+        self.qvalue_model = QValueModule(
+            action_space, action_value_key, action_mask_key, out_keys, var_nums
+        )
+
+    def __call__(self, net: nn.Module, observation: Any, values: Tensor) -> tuple[Tensor, ...]:
+        greedy = self.qvalue_model
+        data = TensorDict({greedy.action_value_key: values})
+        if greedy.action_mask_key is not None:
+            data.set(greedy.action_mask_key, observation[-1])
+        data = greedy(data)
+        return tuple(data.get(key) for key in greedy.out_keys)
+
+
+class DistributionalQValueHook(QValueHook):
+    """Has a network of log-probabilities over returns give the greedy action too, before them.
+
+    Args:
+        action_space: ``"categorical"``, ``"one_hot"`` or ``"mult_one_hot"``.
+        support: The returns of the atoms.
+        var_nums: For ``"mult_one_hot"``, the number of choices in each group.
+        action_value_key: The name of the log-probabilities, in messages.
+        action_mask_key: If given, the network's last input is a mask of the allowed actions.
+        out_keys: The names of the results, as for :class:`DistributionalQValueModule`.
+
+    Examples:
+        >>> import torch
+        >>> from torchrl_modules_ref.modules import DistributionalQValueHook
+        >>> network = torch.nn.LogSoftmax(-2)
+        >>> hook = DistributionalQValueHook("categorical", support=torch.tensor([-1.0, 1.0]))
+        >>> _ = network.register_forward_hook(hook)
+        >>> network(torch.tensor([[5.0, 0.0], [0.0, 0.0]]))[0]
+        tensor(1)
+    """
+
+    def __init__(
+        self,
+        action_space: str,
+        support: Tensor,
+        var_nums: Sequence[int] | None = None,
+        action_value_key: NestedKey | None = None,
+        action_mask_key: NestedKey | None = None,
+        out_keys: Sequence[NestedKey] | None = None,
+    ) -> None:
+        self.qvalue_model = DistributionalQValueModule(
+            action_space, support, action_value_key, action_mask_key, out_keys, var_nums
+        )
+
+    def __call__(self, net: nn.Module, observation: Any, values: Tensor) -> tuple[Tensor, ...]:
+        self.qvalue_model.to(values.device)  # a hook does not move with its network
+        return super().__call__(net, observation, values)

@@ -1,0 +1,278 @@
+"""Policies that draw their actions from a distribution."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from tensordict.nn import (
+    InteractionType,
+    ProbabilisticTensorDictModule,
+    ProbabilisticTensorDictSequential,
+    TensorDictModuleBase,
+    interaction_type,
+    set_interaction_type,
+)
+from torch import Tensor
+
+from torchrl_modules_ref._core.checks import require
+from torchrl_modules_ref._core.dispatching import dispatched
+from torchrl_modules_ref._core.keys import as_keys, key_path
+from torchrl_modules_ref.data import Bounded, Composite, TensorSpec
+from torchrl_modules_ref.modules.distributions.delta import Delta
+from torchrl_modules_ref.modules.policies.direct import is_plain_call, is_plain_sequence
+from torchrl_modules_ref.modules.policies.output_specs import WithSpecs
+from torchrl_modules_ref.modules.policies.safe import SafeSequential, SpecsOfParts
+
+
+class SafeProbabilisticModule(WithSpecs, ProbabilisticTensorDictModule):
+    """Builds a distribution from entries, and writes a value of it.
+
+    The exploration type says which value: a sample, or else the mode, the mean and so on.
+
+    Args:
+        in_keys: The distribution's parameters, named after its arguments; or a dictionary from
+            those arguments to keys.
+        out_keys: Where to write the value.
+        spec: The value's spec, or a composite with those of several.
+        safe: Whether to project the value onto its spec. The log-probability is then that of the
+            projected value, which is the one that a loss will score.
+        default_interaction_type: The exploration type to use when none is set.
+        distribution_class: The distribution.
+        distribution_kwargs: Its other arguments, such as ``low`` and ``high``. Tensors among them
+            follow the module to another device or dtype.
+        return_log_prob: Whether to write the value's log-probability.
+        log_prob_keys: Where to write those of a composite distribution.
+        log_prob_key: Where to write it. Defaults to ``"<out key>_log_prob"``.
+        cache_dist: Passed on to tensordict's module, which no longer caches.
+        n_empirical_estimate: The number of samples for a mean that has no closed form.
+        num_samples: The shape of new leading dimensions of samples.
+        generator: The source of random numbers, its seed, or the key of either.
+
+    Examples:
+        The log-density at the mean of a normal distribution is −log(σ√(2π)).
+
+        >>> from tensordict import TensorDict
+        >>> from torch.distributions import Normal
+        >>> from torchrl_modules_ref.modules import SafeProbabilisticModule
+        >>> draw = SafeProbabilisticModule(
+        ...     ["loc", "scale"], ["x"], distribution_class=Normal, return_log_prob=True
+        ... )
+        >>> data = draw(TensorDict(loc=3.0, scale=2.0))
+        >>> data["x"], data["x_log_prob"]
+        (tensor(3.), tensor(-1.6121))
+    """
+
+    distribution_kwargs: dict[str, Any]
+
+    def __init__(
+        self,
+        in_keys: NestedKey | Sequence[NestedKey] | Mapping[str, NestedKey],
+        out_keys: NestedKey | Sequence[NestedKey] | None = None,
+        spec: TensorSpec | None = None,
+        *,
+        safe: bool = False,
+        default_interaction_type: InteractionType | str = InteractionType.DETERMINISTIC,
+        distribution_class: Callable[..., Any] = Delta,
+        distribution_kwargs: Mapping[str, Any] | None = None,
+        return_log_prob: bool = False,
+        log_prob_keys: Sequence[NestedKey] | None = None,
+        log_prob_key: NestedKey | None = None,
+        cache_dist: bool = False,
+        n_empirical_estimate: int = 1000,
+        num_samples: int | torch.Size | None = None,
+        generator: torch.Generator | int | NestedKey | None = None,
+    ) -> None:
+        super().__init__(
+            dict(in_keys) if isinstance(in_keys, Mapping) else as_keys(in_keys, "in_keys"),
+            None if out_keys is None else as_keys(out_keys, "out_keys"),
+            default_interaction_type=InteractionType(default_interaction_type),
+            distribution_class=distribution_class,
+            distribution_kwargs=dict((distribution_kwargs or {}).items()),
+            return_log_prob=return_log_prob,
+            log_prob_keys=None if log_prob_keys is None else list(log_prob_keys),
+            log_prob_key=log_prob_key,
+            cache_dist=cache_dist,
+            n_empirical_estimate=n_empirical_estimate,
+            num_samples=num_samples,
+            generator=generator,
+        )
+        self.register_spec(safe, spec)
+        self._warn_of_unused_bounds()
+
+    def get_dist(self, tensordict: TensorDictBase) -> Any:
+        """Builds the distribution from the entries at ``in_keys``."""
+        fix = "Have the network write it, or change in_keys."
+        parameters = {
+            key_path(name)[-1]: require(tensordict, key, self, fix)
+            for name, key in zip(self.dist_keys, self.in_keys, strict=True)
+        }
+        return self.distribution_class(**parameters, **self.distribution_kwargs)
+
+    @dispatched
+    def forward(
+        self,
+        tensordict: TensorDictBase,
+        tensordict_out: TensorDictBase | None = None,
+        _requires_sample: bool = True,
+    ) -> TensorDictBase:
+        """Writes a value of the distribution, and its log-probability if that was asked for."""
+        out = super().forward(tensordict, tensordict_out, _requires_sample)
+        if not (self.safe and _requires_sample):
+            return out
+        self._projected(out)
+        if self.return_log_prob:
+            scored = tensordict.select(*self.in_keys).expand(out.shape)
+            super().forward(scored.update(out.select(*self.dist_sample_keys)), out, False)
+        return out
+
+    def _described_keys(self) -> Sequence[NestedKey]:
+        return self.dist_sample_keys
+
+    def _warn_of_unused_bounds(self) -> None:
+        spec = next(iter(self._spec.values(True, True)), None)
+        given = {*self.distribution_kwargs, *self.dist_keys}
+        if not isinstance(spec, Bounded) or spec.low.is_meta or {"low", "high"} & given:
+            return
+        low = inspect.signature(self.distribution_class).parameters.get("low")
+        if low and low.default == -1 and ((spec.low != -1) | (spec.high != 1)).any():
+            warnings.warn(
+                f"The spec is {spec}, but the distribution keeps its default bounds of -1 and 1. Pass "
+                "distribution_kwargs={'low': spec.space.low, 'high': spec.space.high}.",
+                stacklevel=3,
+            )
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        self.distribution_kwargs = _converted(self.distribution_kwargs, fn)
+        return super()._apply(fn, recurse)
+
+
+def _converted(value: Any, fn: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(value, dict):
+        return {key: _converted(item, fn) for key, item in value.items()}
+    # A parameter belongs to a module, which converts it in place.
+    return fn(value) if type(value) is Tensor else value
+
+
+class SafeProbabilisticTensorDictSequential(SpecsOfParts, ProbabilisticTensorDictSequential):
+    """Modules that compute a distribution's parameters, and then a probabilistic module.
+
+    ``get_dist(tensordict)`` runs all but the last step, and returns the distribution.
+
+    Args:
+        *modules: The modules.
+        partial_tolerant: Whether to pass over a module whose inputs are absent.
+
+    Examples:
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> from torchrl_modules_ref import modules
+        >>> policy = modules.SafeProbabilisticTensorDictSequential(
+        ...     modules.SafeModule(torch.log, ["odds"], ["logits"]),
+        ...     modules.SafeProbabilisticModule(
+        ...         ["logits"], ["action"], distribution_class=torch.distributions.Categorical
+        ...     ),
+        ... )
+        >>> data = TensorDict(odds=[1.0, 3.0])
+        >>> policy.get_dist(data).probs, policy(data)["action"]
+        (tensor([0.2500, 0.7500]), tensor(1))
+    """
+
+    def __init__(self, *modules: TensorDictModuleBase, partial_tolerant: bool = False) -> None:
+        super().__init__(*modules, partial_tolerant=partial_tolerant)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Runs the modules in order."""
+        plain = is_plain_call(args, kwargs) and is_plain_sequence(self) and self._requires_sample
+        if not plain or self.return_composite:
+            return super().forward(*args, **kwargs)
+        return self._last_module(self.get_dist_params(args[0]))
+
+    def get_dist_params(
+        self,
+        tensordict: TensorDictBase,
+        tensordict_out: TensorDictBase | None = None,
+        **kwargs: Any,
+    ) -> TensorDictBase:
+        """Runs the modules before the last, which write the distribution's parameters."""
+        if tensordict_out is not None or kwargs or not is_plain_call((tensordict,), {}):
+            return super().get_dist_params(tensordict, tensordict_out, **kwargs)
+        *earlier, last = self._module_iter()
+        mode = interaction_type() or getattr(last, "default_interaction_type", None)
+        with set_interaction_type(mode, thread_local=True):
+            for module in earlier:
+                tensordict = module(tensordict)
+        return tensordict
+
+    def __getitem__(self, index: Any) -> Any:
+        if not isinstance(index, slice):
+            return self.module[index]
+        return sequence_of(*list(self._module_iter())[index])
+
+
+def sequence_of(*modules: TensorDictModuleBase) -> Any:
+    """Chains modules, with ``get_dist`` if the last one has a distribution."""
+    if modules and isinstance(modules[-1], ProbabilisticTensorDictSequential):
+        modules = (*modules[:-1], *modules[-1]._module_iter())
+    if modules and isinstance(modules[-1], ProbabilisticTensorDictModule):
+        return SafeProbabilisticTensorDictSequential(*modules)
+    return SafeSequential(*modules)
+
+
+class ProbabilisticActor(SafeProbabilisticTensorDictSequential):
+    r"""A stochastic policy: a network that gives parameters, and a distribution that takes them.
+
+    .. math:: a \sim \pi\big(\cdot \mid f(s)\big)
+
+    It samples when the exploration type is ``RANDOM``. The spec does not set the distribution's
+    bounds: pass those in ``distribution_kwargs``.
+
+    Args:
+        module: A tensordict module that writes the parameters.
+        in_keys: The parameters, named after the distribution's arguments; or a dictionary from
+            those arguments to keys.
+        out_keys: Where to write the action. Defaults to ``["action"]``, or to the names in a
+            composite distribution.
+        spec: The action's spec, or a composite that holds it.
+        **kwargs: The other arguments of :class:`SafeProbabilisticModule`.
+
+    Keys:
+        Reads the module's inputs. Writes its outputs, ``"action"`` (``[*batch, *spec.shape]``) and,
+        with ``return_log_prob``, ``"action_log_prob"`` (``[*batch]``).
+
+    Examples:
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> from torchrl_modules_ref.modules import OneHotCategorical, ProbabilisticActor, SafeModule
+        >>> network = SafeModule(torch.log, ["observation"], ["logits"])
+        >>> actor = ProbabilisticActor(
+        ...     network, ["logits"], distribution_class=OneHotCategorical, return_log_prob=True
+        ... )
+        >>> data = actor(TensorDict(observation=[1.0, 3.0]))
+        >>> data["action"], data["action_log_prob"].exp()
+        (tensor([0, 1]), tensor(0.7500))
+    """
+
+    def __init__(
+        self,
+        module: TensorDictModuleBase,
+        in_keys: NestedKey | Sequence[NestedKey] | Mapping[str, NestedKey],
+        out_keys: Sequence[NestedKey] | None = None,
+        *,
+        spec: TensorSpec | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if not hasattr(module, "out_keys"):
+            raise TypeError(
+                f"module must be a tensordict module, got {type(module).__name__}. Wrap it, as in "
+                "SafeModule(network, ['observation'], ['loc', 'scale'])."
+            )
+        if out_keys is None:
+            options = kwargs.get("distribution_kwargs") or {}
+            names = options.get("name_map") or {}
+            out_keys = [names.get(key, key) for key in options.get("distribution_map", ["action"])]
+        if isinstance(spec, TensorSpec) and not isinstance(spec, Composite) and len(out_keys) == 1:
+            spec = Composite({as_keys(out_keys)[0]: spec})
+        super().__init__(module, SafeProbabilisticModule(in_keys, out_keys, spec, **kwargs))
