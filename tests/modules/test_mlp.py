@@ -34,3 +34,14 @@ def test_every_layer_is_made_on_the_device():
 def test_bad_input(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+@pytest.mark.parametrize("batch", [(), (3,), (2, 3)])
+def test_the_direct_path_equals_the_layers_and_honours_their_hooks(batch):
+    mlp, x, seen = MLP(3, 2, depth=2), torch.randn(*batch, 3), []
+    results = [network(x) for network in (mlp, mlp[:])]
+    gradients = [torch.autograd.grad(out.square().sum(), [*mlp.parameters()]) for out in results]
+    torch.testing.assert_close((results[0], gradients[0]), (results[1], gradients[1]))
+    mlp[0].register_forward_hook(lambda layer, inputs, out: seen.append(out))
+    mlp(x)
+    assert torch.equal(seen[0], mlp[0](x))

@@ -21,3 +21,15 @@ def is_readable(tensor: Tensor) -> bool:
     if is_traced() or tensor.is_meta or type(tensor) not in (Tensor, torch.nn.Parameter):
         return False
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling this module would do more than its class's ``forward``."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or module._compiled_call_impl
+        or "forward" in module.__dict__
+    )

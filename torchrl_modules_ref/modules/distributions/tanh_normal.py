@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributions import Independent, Normal, kl_divergence, register_kl
 from torch.nn.functional import softplus
 
+from torchrl_modules_ref._core.tracing import is_readable
 from torchrl_modules_ref.modules.distributions.base import Scale, draw_normal, may_check, widened
 from torchrl_modules_ref.modules.distributions.bounded_normal import BoundedNormal
 
@@ -116,20 +117,22 @@ class TanhNormal(BoundedNormal):
         bounds, wide = self._bounds, widened(action)
         strip = 2 * bounds.margin
         to_low, to_high = wide - bounds.low, bounds.high - wide
-        is_outside = torch.minimum(to_low, to_high) < 0
-        above, below = to_low.clamp_min(strip), to_high.clamp_min(strip)
-        # 1 in the upper strip, -1 in the lower one, 0 between them.
-        side = ((below - to_high) - (above - to_low)).detach().sign()
-        spread = widened(self.scale) * (2 * _SQRT_2)
+        gap, spread = torch.minimum(to_low, to_high), widened(self.scale) * (2 * _SQRT_2)
+        # Few actions lie in a strip, and on a CPU it costs little to find that none does.
+        inside = gap.is_cpu and is_readable(gap) and bool((gap > strip).all())
+        above, below = (x if inside else x.clamp_min(strip) for x in (to_low, to_high))
         z = (above / below).log().sub(self.loc, alpha=2) / spread  # (x - loc) / (scale √2)
-        # The tail's mass is exp(-z²) erfcx(z) / 2, with z counted outwards. Below -6 that is 1.
-        # torch's log_ndtr would do, but its gradient overflows.
-        outward, in_strip = (z * side).clamp_min(-6), side.bool()
-        z = torch.where(in_strip, outward, z)
-        tail = torch.special.erfcx(outward) / (2 * strip)
-        body = (above * below * spread).reciprocal() * (bounds.width / _SQRT_PI)
-        terms = torch.where(in_strip, tail, body).log().addcmul(z, z, value=-1)
-        log_prob = self._sum_event(terms.masked_fill(is_outside, -math.inf))
+        factor = (above * below * spread).reciprocal() * (bounds.width / _SQRT_PI)
+        if not inside:
+            # 1 in the upper strip, -1 in the lower one, 0 between them.
+            side = ((below - to_high) - (above - to_low)).detach().sign()
+            # The tail's mass is exp(-z²) erfcx(z) / 2, with z counted outwards. Below -6 that is 1.
+            # torch's log_ndtr would do, but its gradient overflows.
+            outward, in_strip = (z * side).clamp_min(-6), side.bool()
+            z = torch.where(in_strip, outward, z)
+            factor = torch.where(in_strip, torch.special.erfcx(outward) / (2 * strip), factor)
+        terms = factor.log().addcmul(z, z, value=-1)
+        log_prob = self._sum_event(terms if inside else terms.masked_fill(gap < 0, -math.inf))
         return log_prob if wide is action else log_prob.to(self.loc.dtype)
 
     @property

@@ -2,11 +2,11 @@
 
 import torch
 from tensordict import NestedKey, TensorDictBase
-from tensordict.utils import expand_as_right
 from torch import Tensor
 
 from torchrl_modules_ref._core.checks import check_unit_interval, require
 from torchrl_modules_ref._core.dispatching import dispatched
+from torchrl_modules_ref._core.entries import put
 from torchrl_modules_ref._core.keys import as_key, as_keys
 from torchrl_modules_ref.data import TensorSpec
 from torchrl_modules_ref.data.specs.discrete import ChoiceSpec
@@ -83,10 +83,12 @@ class EGreedyModule(Annealed):
         if not is_exploring():
             return tensordict
         action = self._action(tensordict)
-        explore = torch.rand(self._batch_of_action(tensordict), device=action.device) < self.eps
+        batch = self._batch_of_action(tensordict)
+        draws = torch.rand((*batch, *[1] * (action.ndim - len(batch))), device=action.device)
         random = self._random_like(action, tensordict)
-        action = torch.where(expand_as_right(explore, action), random, action)
-        return tensordict.set(self.action_key, action)
+        action = torch.where(draws < self.eps, random, action)
+        put(tensordict, self.action_key, action)
+        return tensordict
 
     def _random_like(self, action: Tensor, tensordict: TensorDictBase) -> Tensor:
         spec = self._action_spec
@@ -100,4 +102,4 @@ class EGreedyModule(Annealed):
                 f"{self.action_key!r} has shape {list(action.shape)}, but random actions from "
                 f"{spec} have shape {list(random.shape)}. Is the encoding the policy's?"
             )
-        return random.to(action).view(action.shape)
+        return (random if random.shape == action.shape else random.unsqueeze(-1)).to(action)

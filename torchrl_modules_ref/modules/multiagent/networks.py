@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchrl_modules_ref._core.tracing import has_hooks
 from torchrl_modules_ref.modules.multiagent.base import MultiAgentNetBase
 from torchrl_modules_ref.modules.networks.conv import ConvNet, Sizes
 from torchrl_modules_ref.modules.networks.mlp import MLP
@@ -172,11 +173,7 @@ def _is_plain(mlp: nn.Module, width: int) -> bool:
     """Whether it takes this width, and has only linear layers and activations, without hooks."""
     if type(mlp) is not MLP or getattr(next(iter(mlp)), "in_features", None) != width:
         return False
-    for layer in (mlp, *mlp):
-        hooked = layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks
-        if hooked or type(layer) not in (MLP, nn.Linear, *ELEMENTWISE):
-            return False
-    return True
+    return all(type(x) in (MLP, nn.Linear, *ELEMENTWISE) and not has_hooks(x) for x in (mlp, *mlp))
 
 
 def _seen(net: MultiAgentNetBase, size: int | None) -> int | None:

@@ -1,11 +1,14 @@
 """Builds the layers of a network from classes and per-layer arguments."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.modules.module import _has_any_global_hook
+
+from torchrl_modules_ref._core.tracing import has_hooks, is_traced
 
 LayerKwargs = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
 
@@ -37,3 +40,20 @@ def build(
     if "device" in inspect.signature(factory).parameters:
         return factory(*args, **{"device": device, **kwargs})
     return factory(*args, **kwargs).to(device)
+
+
+_IN_PLACE: dict[Any, Callable[[Tensor], Tensor]] = {nn.Tanh: torch.tanh_, nn.ReLU: torch.relu_}
+
+
+def through(layers: Collection[Any], x: Tensor) -> Tensor:
+    """Runs layers in order. Plain linear layers are called as functions, and activated in place."""
+    direct = not is_traced() and type(x) is Tensor and not _has_any_global_hook()
+    spare = False  # whether x is a new matrix that nothing else holds
+    for layer in layers:
+        kind = type(layer) if direct and not has_hooks(layer) else None
+        if kind is nn.Linear:
+            x = nn.functional.linear(x, layer.weight, layer.bias)
+            spare = x._base is None  # changing a view would cost the backward pass a copy
+        else:
+            x, spare = _IN_PLACE[kind](x) if spare and kind in _IN_PLACE else layer(x), False
+    return x

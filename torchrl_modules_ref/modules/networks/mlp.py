@@ -10,7 +10,13 @@ from torch import Tensor, nn
 
 from torchrl_modules_ref._core.checks import check_positive_int
 from torchrl_modules_ref.modules.exploration.noisy import NoisyLazyLinear, NoisyLinear
-from torchrl_modules_ref.modules.networks.layers import LayerKwargs, Layers, build, per_layer
+from torchrl_modules_ref.modules.networks.layers import (
+    LayerKwargs,
+    Layers,
+    build,
+    per_layer,
+    through,
+)
 
 # The layer to start with when the input width is not known yet.
 LAZY_LAYERS: dict[Any, Callable[..., nn.Module]] = {
@@ -117,8 +123,7 @@ class MLP(Layers):
                 f"MLP has in_features={width}, but its input has shape {list(x.shape)}. Build it "
                 "with that width, or with None to take the width from the first call."
             )
-        for layer in self:
-            x = layer(x)
+        x = through(self._modules.values(), x)
         return x if self._out_shape is None else x.reshape(*x.shape[:-1], *self._out_shape)
 
 

@@ -43,7 +43,7 @@ class DirectSequence(TensorDictSequential):
         if not (is_plain_call(args, kwargs) and is_plain_sequence(self)):
             return super().forward(*args, **kwargs)
         data = args[0]
-        for module in self._module_iter():
+        for module in parts_of(self):
             data = module(data)
         return data
 
@@ -56,3 +56,7 @@ def is_plain_sequence(sequence: Any) -> bool:
     return sequence.inplace is None and not (
         sequence.partial_tolerant or sequence._select_before_return
     )
+
+
+def parts_of(sequence: Any) -> list[Any]:
+    return list(sequence._modules["module"]._modules.values())

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchrl_modules_ref._core.checks import require
 from torchrl_modules_ref._core.dispatching import dispatched
+from torchrl_modules_ref._core.entries import put
 from torchrl_modules_ref._core.keys import as_key, as_keys
 from torchrl_modules_ref._core.modes import thread_modes
 from torchrl_modules_ref._core.tracing import is_readable
@@ -61,7 +62,7 @@ class DistributionalDQNnet(TensorDictModuleBase):
                     f"{source!r} has shape {list(scores.shape)}, but needs [*batch, atoms, actions]. "
                     "An MLP gives that with out_features=(atoms, actions)."
                 )
-            tensordict.set(target, scores.log_softmax(-2))
+            put(tensordict, target, scores.mT.log_softmax(-1).mT)  # faster along the last dimension
         return tensordict
 
 
@@ -124,22 +125,24 @@ class DistributionalQValueModule(QValueModule):
         """Writes the greedy action."""
         action_key, key = self.out_keys_source
         log_probs = require(tensordict, key, self, "Set action_value_key to the network's key.")
-        if log_probs.shape[-2:-1] != self.support.shape:
+        support = self.support
+        if log_probs.shape[-2:-1] != support.shape:
             raise ValueError(
                 f"{key!r} has shape {list(log_probs.shape)}, but needs [*batch, {len(self.support)}, "
                 "actions]: a row for each atom of the support."
             )
         checks = log_probs.is_cpu and not thread_modes.in_loss and is_readable(log_probs)
-        if checks and (log_probs > 0).any():
+        if checks and log_probs.numel() and log_probs.max().item() > 0:
             raise ValueError(
                 f"{key!r} must be log-probabilities. Put a DistributionalDQNnet first."
             )
-        means = self.support.to(log_probs.dtype) @ log_probs.exp()
+        means = log_probs.exp().mT @ support.to(log_probs.dtype)
         action, _, _, mask = self._choose(tensordict, means)
         if mask is not None:
             lowest = torch.finfo(log_probs.dtype).min
             tensordict.set(key, torch.where(mask.unsqueeze(-2), log_probs, lowest))
-        return tensordict.set(action_key, action)
+        put(tensordict, action_key, action)
+        return tensordict
 
 
 class DistributionalQValueActor(QValueActor):

@@ -21,8 +21,9 @@ from torchrl_modules_ref._core.checks import require
 from torchrl_modules_ref._core.dispatching import dispatched
 from torchrl_modules_ref._core.keys import as_keys, key_path
 from torchrl_modules_ref.data import Bounded, Composite, TensorSpec
+from torchrl_modules_ref.modules.distributions.base import ActionDistribution
 from torchrl_modules_ref.modules.distributions.delta import Delta
-from torchrl_modules_ref.modules.policies.direct import is_plain_call, is_plain_sequence
+from torchrl_modules_ref.modules.policies.direct import is_plain_call, is_plain_sequence, parts_of
 from torchrl_modules_ref.modules.policies.output_specs import WithSpecs
 from torchrl_modules_ref.modules.policies.safe import SafeSequential, SpecsOfParts
 
@@ -111,14 +112,33 @@ class SafeProbabilisticModule(WithSpecs, ProbabilisticTensorDictModule):
         }
         return self.distribution_class(**parameters, **self.distribution_kwargs)
 
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Writes a value of the distribution, and its log-probability if that was asked for."""
+        keys = self.dist_sample_keys
+        if not (is_plain_call(args, kwargs) and self._is_plain() and len(keys) == 1):
+            return self._forward(*args, **kwargs)
+        data, mode = args[0], interaction_type() or self.default_interaction_type
+        dist = self.get_dist(data)
+        if mode is InteractionType.RANDOM:
+            value = dist.rsample() if dist.has_rsample else dist.sample()
+        else:
+            value = self._dist_sample(dist, mode)
+        data.set(keys[0], value)
+        return data.set(self.log_prob_key, dist.log_prob(value)) if self.return_log_prob else data
+
+    def _is_plain(self) -> bool:
+        kind: Any = self.distribution_class
+        ours = isinstance(kind, type) and issubclass(kind, ActionDistribution)
+        options = self.num_samples, self._generator, self._generator_key
+        return ours and not self.safe and options == (None, None, None)
+
     @dispatched
-    def forward(
+    def _forward(
         self,
         tensordict: TensorDictBase,
         tensordict_out: TensorDictBase | None = None,
         _requires_sample: bool = True,
     ) -> TensorDictBase:
-        """Writes a value of the distribution, and its log-probability if that was asked for."""
         out = super().forward(tensordict, tensordict_out, _requires_sample)
         if not (self.safe and _requires_sample):
             return out
@@ -188,7 +208,7 @@ class SafeProbabilisticTensorDictSequential(SpecsOfParts, ProbabilisticTensorDic
         plain = is_plain_call(args, kwargs) and is_plain_sequence(self) and self._requires_sample
         if not plain or self.return_composite:
             return super().forward(*args, **kwargs)
-        return self._last_module(self.get_dist_params(args[0]))
+        return parts_of(self)[-1](self.get_dist_params(args[0]))
 
     def get_dist_params(
         self,
@@ -199,7 +219,7 @@ class SafeProbabilisticTensorDictSequential(SpecsOfParts, ProbabilisticTensorDic
         """Runs the modules before the last, which write the distribution's parameters."""
         if tensordict_out is not None or kwargs or not is_plain_call((tensordict,), {}):
             return super().get_dist_params(tensordict, tensordict_out, **kwargs)
-        *earlier, last = self._module_iter()
+        *earlier, last = parts_of(self)
         mode = interaction_type() or getattr(last, "default_interaction_type", None)
         with set_interaction_type(mode, thread_local=True):
             for module in earlier:
