@@ -65,7 +65,11 @@ def renamed(keys: Keys, defaults: Keys, changes: dict[str, Any], owner: object) 
             )
     return keys(
         **{
-            role: getattr(defaults, role) if key is None else as_key(key, role)
+            role: getattr(defaults, role)
+            if key is None
+            else as_keys(key, role)
+            if isinstance(key, list)
+            else as_key(key, role)
             for role, key in changes.items()
         }
     )

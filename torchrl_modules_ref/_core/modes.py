@@ -64,6 +64,8 @@ class _ThreadModes(threading.local):
         # A loss feeds networks padding and terminal states, and must not wait for the device,
         # so modules skip their checks of tensor values while this is set.
         self.in_loss = False
+        # What shared trunks have computed in the outermost block of that kind.
+        self.trunk_outputs: Any = None
 
 
 thread_modes = _ThreadModes()
@@ -73,8 +75,10 @@ class replaying:
     """A block in which networks go over stored data: whole sequences, no checks of values."""
 
     def __enter__(self) -> None:
-        self.previous = thread_modes.recurrent, thread_modes.in_loss
-        thread_modes.recurrent = thread_modes.in_loss = True
+        modes = thread_modes
+        self.previous = modes.recurrent, modes.in_loss, modes.trunk_outputs
+        modes.trunk_outputs = modes.trunk_outputs if modes.in_loss else []
+        modes.recurrent = modes.in_loss = True
 
     def __exit__(self, *exception: object) -> None:
-        thread_modes.recurrent, thread_modes.in_loss = self.previous
+        thread_modes.recurrent, thread_modes.in_loss, thread_modes.trunk_outputs = self.previous

@@ -3,6 +3,7 @@
 from torchrl_modules_ref.objectives._reduction import distance_loss
 from torchrl_modules_ref.objectives.common import LossModule
 from torchrl_modules_ref.objectives.dqn import DQNLoss
+from torchrl_modules_ref.objectives.sac import SACLoss
 from torchrl_modules_ref.objectives.targets import HardUpdate, SoftUpdate, TargetNetUpdater
 from torchrl_modules_ref.objectives.value.choice import ValueEstimators, default_value_kwargs
 
@@ -10,6 +11,7 @@ __all__ = [
     "DQNLoss",
     "HardUpdate",
     "LossModule",
+    "SACLoss",
     "SoftUpdate",
     "TargetNetUpdater",
     "ValueEstimators",

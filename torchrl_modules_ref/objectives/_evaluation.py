@@ -1,16 +1,19 @@
 """Runs a network on stored steps, and leaves them as they were."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from tensordict.utils import expand_as_right
 from torch import Tensor
 
 from torchrl_modules_ref._core.checks import leaf_keys, require
+from torchrl_modules_ref._core.entries import look_up
 from torchrl_modules_ref._core.keys import Keys, key_path, next_key
 from torchrl_modules_ref.modules.recurrent.base import NO_INIT, RecurrentModule
 from torchrl_modules_ref.modules.recurrent.mode import set_recurrent_mode
+from torchrl_modules_ref.objectives._trunks import past_trunk
 
 # Where the next states keep the steps that led to them, for networks with memory.
 HISTORY = "_history"
@@ -23,17 +26,26 @@ def evaluate(network: Any, data: TensorDictBase, reader: object, *, at_next: boo
     the steps themselves first, and takes one step from each state that it reaches. So it sees
     every next observation with its own memory of that episode, the last observation included.
     """
-    history: Any = data.get(HISTORY, None) if at_next else None
+    return _run(network, data, reader, at_next, False)
+
+
+def distribution(actor: Any, data: TensorDictBase, reader: object, *, at_next: bool = False) -> Any:
+    """Like :func:`evaluate`, but returns a probabilistic actor's distribution."""
+    return _run(actor, data, reader, at_next, True)
+
+
+def _run(network: Any, data: TensorDictBase, reader: object, at_next: bool, dist: bool) -> Any:
+    history: Any = look_up(data, HISTORY) if at_next else None
     memories = [] if history is None else _memories(network)
     if not memories:
-        return _call(network, data, reader, at_next)
-    before = _call(network, history, reader, False)
+        return _call(network, data, reader, at_next, dist)
+    before = _call(network, history, reader, False, False)
     data = data.copy().set("is_init", torch.zeros_like(history.get("is_init")))
     for module in memories:
         for key, later in zip(module._state_keys, module._next_state_keys, strict=True):
             data.set(key, require(before, later, reader, "Keep it among the network's out_keys."))
     with set_recurrent_mode(False):
-        return _call(network, data, reader, True)
+        return _call(network, data, reader, True, dist)
 
 
 def _memories(network: Any) -> list[RecurrentModule]:
@@ -42,9 +54,10 @@ def _memories(network: Any) -> list[RecurrentModule]:
     return [part for part in parts if isinstance(part, RecurrentModule)]
 
 
-def _call(network: Any, data: TensorDictBase, reader: object, at_next: bool) -> Any:
+def _call(network: Any, data: TensorDictBase, reader: object, at_next: bool, dist: bool) -> Any:
     try:
-        return network(data.copy())
+        last, own = past_trunk(network, data.copy(), getattr(reader, "_trunks", ()))
+        return last.get_dist(own) if dist else last(own)
     except (KeyError, TypeError, AttributeError) as error:
         # Some inputs are optional, so a missing one is a fault only once the network has failed.
         missing = [key for key in getattr(network, "in_keys", ()) if data.get(key, None) is None]
@@ -59,7 +72,9 @@ def _call(network: Any, data: TensorDictBase, reader: object, at_next: bool) -> 
         ) from error
 
 
-def next_states(tensordict: TensorDictBase, network: Any, keys: Keys, reader: object) -> Any:
+def next_states(
+    tensordict: TensorDictBase, inputs: Sequence[NestedKey], keys: Keys, reader: object
+) -> Any:
     """Returns the ``"next"`` tensordict, with non-finite inputs of terminated steps set to 0.
 
     Those steps' values are dropped later, but a NaN would still reach batch statistics, recurrent
@@ -75,7 +90,7 @@ def next_states(tensordict: TensorDictBase, network: Any, keys: Keys, reader: ob
         return states  # the estimator explains what is wrong
     if terminated.ndim > states.ndim:
         terminated = terminated.flatten(states.ndim).any(-1)
-    for key in getattr(network, "in_keys", ()):
+    for key in inputs:
         x = states.get(key, None)
         if isinstance(x, Tensor) and x.is_floating_point():
             states.set(key, torch.where(expand_as_right(terminated, x), x.nan_to_num(0, 0, 0), x))
@@ -83,9 +98,12 @@ def next_states(tensordict: TensorDictBase, network: Any, keys: Keys, reader: ob
 
 
 class HeldOut:
-    """A network whose weights, its own or others', get no gradient. Its inputs still may."""
+    """A network whose weights get no gradient. Its inputs still may.
 
-    def __init__(self, network: Any, params: TensorDictBase | None) -> None:
+    ``params`` are weights to use in place of its own, or the names of the only ones to hold out.
+    """
+
+    def __init__(self, network: Any, params: TensorDictBase | list[str] | None) -> None:
         self.network, self.params, self.in_keys = network, params, network.in_keys
 
     def __call__(self, data: TensorDictBase) -> TensorDictBase:
@@ -93,7 +111,10 @@ class HeldOut:
         differentiable = torch.is_grad_enabled() and any(
             isinstance(x, Tensor) and x.requires_grad for x in inputs
         )
-        if self.params is not None:
+        if isinstance(self.params, list):
+            every = dict(self.network.named_parameters(remove_duplicate=False))
+            weights = {name: every[name] for name in self.params}
+        elif self.params is not None:
             weights = {".".join(key_path(k)): w for k, w in self.params.items(True, True)}
         elif differentiable:
             weights = dict(self.network.named_parameters(remove_duplicate=False))

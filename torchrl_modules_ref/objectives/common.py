@@ -7,9 +7,9 @@ from typing import Any, ClassVar, Self
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
-from torchrl_modules_ref._core.checks import check_layout_version, check_positive_int, require
-from torchrl_modules_ref._core.coefficients import ModuleWithCoefficients
+from torchrl_modules_ref._core.checks import check_layout_version, check_positive_int
 from torchrl_modules_ref._core.keys import Keys, renamed
 from torchrl_modules_ref._core.modes import ExplorationType
 from torchrl_modules_ref.objectives._calls import hooked
@@ -19,7 +19,8 @@ from torchrl_modules_ref.objectives._copies import (
     fresh_copy,
     frozen_copies,
 )
-from torchrl_modules_ref.objectives._reduction import per_sample, reduce
+from torchrl_modules_ref.objectives._steps import StepMethods
+from torchrl_modules_ref.objectives._trunks import shared_trunks
 from torchrl_modules_ref.objectives.value.base import ValueEstimatorBase
 from torchrl_modules_ref.objectives.value.choice import (
     ESTIMATORS,
@@ -27,10 +28,8 @@ from torchrl_modules_ref.objectives.value.choice import (
     default_value_kwargs,
 )
 
-PADDING_MASKS = (("collector", "mask"), "shifted_valid")
 
-
-class LossModule(ModuleWithCoefficients):
+class LossModule(StepMethods):
     """The base class of the losses: a tensordict goes in, and a tensordict of losses comes out.
 
     A subclass's ``forward``, and its public methods named ``*_loss`` or ``loss_*``, run with
@@ -72,9 +71,7 @@ class LossModule(ModuleWithCoefficients):
     default_value_estimator: ClassVar[ValueEstimators] = ValueEstimators.TD0
     SUPPORTED_VALUE_ESTIMATORS: ClassVar[tuple[ValueEstimators, ...]] = tuple(ESTIMATORS)
     deterministic_sampling_mode = ExplorationType.DETERMINISTIC
-    loss_mask_key: NestedKey | None = "auto"
-    reduction = "mean"
-    use_prioritized_weights: bool | str = "auto"
+    _estimated_network = "value_network"  # the critic that the estimator gets
     _version = 1  # of the state dict's layout
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -96,7 +93,8 @@ class LossModule(ModuleWithCoefficients):
         # For each network: the attributes that hold its members, and the keys of its shared weights.
         self._members: dict[str, list[str]] = {}
         self._ensembles: set[str] = set()
-        self._borrowed: dict[str, list[tuple[str, ...]]] = {}
+        self._borrowed: dict[str, list[str]] = {}
+        self._trunks: list[nn.Module] = []
         self._targets_are_new = True
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -134,10 +132,9 @@ class LossModule(ModuleWithCoefficients):
                 raise TypeError(f"A ready estimator takes no arguments, got {list(hyperparams)}.")
             estimator = value_type
         elif value_type in self.SUPPORTED_VALUE_ESTIMATORS:
-            weight = next(self.parameters(), None)
             defaults: dict[str, Any] = default_value_kwargs(value_type) | {
-                "value_network": self._modules.get("value_network"),
-                "device": None if weight is None else weight.device,
+                "value_network": self._modules.get(self._estimated_network),
+                "device": self._device(),
             }
             estimator = ESTIMATORS[value_type](**defaults | hyperparams)
         else:
@@ -165,7 +162,8 @@ class LossModule(ModuleWithCoefficients):
             module: The network, or a list with the members of an ensemble.
             module_name: The name of its attribute.
             expand_dim: The size of an ensemble. The first member is ``module``, and the others are
-                re-initialised copies. The tensordicts then have this batch size.
+                re-initialised copies, which share what it shares with the networks registered before.
+                The tensordicts then have this batch size.
             create_target_params: Whether to keep a target, for a :class:`TargetNetUpdater`.
             compare_against: Parameters that belong to another network, such as a shared trunk.
                 The members share them, and ``self.<name>_params`` holds them detached.
@@ -185,19 +183,21 @@ class LossModule(ModuleWithCoefficients):
                 )
         elif expand_dim is not None:
             size = check_positive_int("expand_dim", expand_dim)
-            members += [fresh_copy(members[0], shared) for _ in range(size - 1)]
+            kept = shared | {id(p) for p in self.parameters()}
+            members += [fresh_copy(members[0], kept) for _ in range(size - 1)]
         if expand_dim is not None or isinstance(module, list | tuple):
             self._ensembles.add(module_name)
 
         names = [module_name, *(f"{module_name}_{i}" for i in range(1, len(members)))]
         self._members[module_name] = names
         weights = members[0].named_parameters(remove_duplicate=False)
-        self._borrowed[module_name] = [tuple(k.split(".")) for k, p in weights if id(p) in shared]
+        self._borrowed[module_name] = [k for k, p in weights if id(p) in shared]
         for name, member in zip(names, members, strict=True):
             setattr(self, name, member)
         if create_target_params:
             for name, target in zip(names, frozen_copies(members), strict=True):
                 self.add_module(f"target_{name}", target)
+        self._trunks = shared_trunks(list(self.children()))
 
     def register_coeff_buffer(
         self,
@@ -237,7 +237,7 @@ class LossModule(ModuleWithCoefficients):
             elif target:
                 params = params.detach()
             else:
-                for key in self._borrowed[network]:
+                for key in (tuple(name.split(".")) for name in self._borrowed[network]):
                     params.set(key, params.get(key).detach())
             members.append(params)
         return EnsembleParams(*members) if network in self._ensembles else members[0]
@@ -268,25 +268,6 @@ class LossModule(ModuleWithCoefficients):
             roles = vars(estimator.tensor_keys)
             estimator.set_keys(**{r: k for r, k in vars(self.tensor_keys).items() if r in roles})
 
-    def _reduce(self, losses: Tensor, tensordict: TensorDictBase) -> Tensor:
-        """Applies ``reduction``, with the padding mask and the priority weights of the batch."""
-        mask = weight = None
-        automatic = self.loss_mask_key == "auto"
-        for key in PADDING_MASKS if automatic else filter(None, [self.loss_mask_key]):
-            if not automatic:
-                require(tensordict, key, self, "Add the mask, or change loss_mask_key.")
-            if (entry := tensordict.get(key, None)) is not None:
-                entry = per_sample(key, entry.bool(), losses)
-                mask = entry if mask is None else mask & entry
-        key = getattr(self.tensor_keys, "priority_weight", "priority_weight")
-        if self.use_prioritized_weights is True:
-            require(
-                tensordict, key, self, "Sample with priorities, or leave the weights on 'auto'."
-            )
-        if self.use_prioritized_weights and (entry := tensordict.get(key, None)) is not None:
-            weight = per_sample(key, entry, losses)
-        return reduce(losses, self.reduction, mask, weight)
-
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
         for source, target in self._target_pairs():
             fill_lazy(source, target)
@@ -295,7 +276,9 @@ class LossModule(ModuleWithCoefficients):
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *args: Any
     ) -> None:
-        check_layout_version(self, metadata)
+        roots = tuple(f"{prefix}{network}_params." for network in self._members)
+        if not any(key.startswith(roots) for key in state):  # TorchRL's versions are its own
+            check_layout_version(self, metadata)
         # TorchRL keeps weights under "<name>_params", with an ensemble's members stacked.
         for network, names in self._members.items():
             for role in ("", "target_"):
@@ -306,6 +289,9 @@ class LossModule(ModuleWithCoefficients):
                     for i, part in enumerate(parts):
                         name = names[i] if i < len(names) else f"{network}_{i}"
                         state[f"{prefix}{role}{name}.{key.removeprefix(theirs)}"] = part
+        self._check_shared_weights(state, prefix)
+        for name in self._coefficients:  # TorchRL saves only some of them
+            state.setdefault(prefix + name, self._buffers[name])
         # The default estimator is made on first use, so either side may lack it.
         saved = f"{prefix}_value_estimator."
         if any(key.startswith(saved) for key in state):
@@ -315,3 +301,17 @@ class LossModule(ModuleWithCoefficients):
         if any(key.startswith(f"{prefix}target_") for key in state):
             self._targets_are_new = False
         super()._load_from_state_dict(state, prefix, metadata, *args)
+
+    def _check_shared_weights(self, state: dict[str, Any], prefix: str) -> None:
+        first: dict[int, str] = {}
+        for name, weight in self.named_parameters(remove_duplicate=False):
+            if (saved := state.get(prefix + name)) is None or is_lazy(saved) or saved.is_meta:
+                continue
+            other = first.setdefault(id(weight), name)
+            twin = state[prefix + other]
+            if other != name and not torch.equal(saved.nan_to_num(), twin.nan_to_num()):
+                raise RuntimeError(
+                    f"{other!r} and {name!r} are one shared weight here, but differ in the state "
+                    "dict. TorchRL gives each critic of an ensemble its own copy of a shared trunk. "
+                    "To load such a state, build the critic on a copy of the trunk."
+                )

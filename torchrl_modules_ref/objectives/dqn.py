@@ -5,15 +5,15 @@ from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
-from torchrl_modules_ref._core.checks import check_choice, require
-from torchrl_modules_ref._core.keys import STEP_KEYS, next_key
+from torchrl_modules_ref._core.checks import require
+from torchrl_modules_ref._core.keys import STEP_KEYS
 from torchrl_modules_ref.modules import QValueActor, QValueModule
 from torchrl_modules_ref.modules.policies.action_spaces import action_space_of
+from torchrl_modules_ref.objectives._actions import value_of
 from torchrl_modules_ref.objectives._calls import takes_tensors
-from torchrl_modules_ref.objectives._evaluation import evaluate, next_states
-from torchrl_modules_ref.objectives._reduction import DISTANCES, REDUCTIONS, distance_loss
+from torchrl_modules_ref.objectives._evaluation import evaluate
 from torchrl_modules_ref.objectives.common import LossModule
-from torchrl_modules_ref.objectives.value.choice import ValueEstimators
+from torchrl_modules_ref.objectives.value.choice import TD_ESTIMATORS
 
 
 class DQNLoss(LossModule):
@@ -79,11 +79,7 @@ class DQNLoss(LossModule):
         advantage="advantage",
         value_target="value_target",
     )
-    SUPPORTED_VALUE_ESTIMATORS = (
-        ValueEstimators.TD0,
-        ValueEstimators.TD1,
-        ValueEstimators.TDLambda,
-    )
+    SUPPORTED_VALUE_ESTIMATORS = TD_ESTIMATORS
 
     def __init__(
         self,
@@ -97,9 +93,7 @@ class DQNLoss(LossModule):
         use_prioritized_weights: bool | str = "auto",
     ) -> None:
         super().__init__()
-        check_choice("loss_function", loss_function, DISTANCES)
-        check_choice("reduction", reduction or "mean", REDUCTIONS)
-        check_choice("use_prioritized_weights", use_prioritized_weights, (True, False, "auto"))
+        self._configure(reduction, use_prioritized_weights, loss_function)
         if double_dqn and not delay_value:
             raise ValueError("double_dqn=True needs a target network: pass delay_value=True.")
         if not isinstance(value_network, TensorDictModuleBase):
@@ -112,9 +106,7 @@ class DQNLoss(LossModule):
         if own_space not in (None, self.action_space):
             raise ValueError(f"action_space={action_space!r}, but the actor's is {own_space!r}.")
         self._greedy_key = heads[-1].out_keys_source[0] if heads else None
-        self.loss_function, self.reduction = loss_function, reduction or "mean"
         self.delay_value, self.double_dqn = delay_value, double_dqn
-        self.use_prioritized_weights = use_prioritized_weights
         self.out_keys = ["loss"]
         self.convert_to_functional(value_network, "value_network", create_target_params=delay_value)
         self.make_value_estimator()
@@ -122,9 +114,7 @@ class DQNLoss(LossModule):
     @property
     def in_keys(self) -> list[NestedKey]:
         """The keys that the loss reads."""
-        keys, inputs = self.tensor_keys, self.value_network.in_keys
-        later = [*inputs, keys.reward, keys.done, keys.terminated]
-        return list(dict.fromkeys([*inputs, keys.action, *map(next_key, later)]))
+        return self._step_keys()
 
     @takes_tensors
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -133,7 +123,7 @@ class DQNLoss(LossModule):
         action = require(tensordict, keys.action, self)
         prediction = self._value_of(action, evaluate(self.value_network, tensordict, self))
         with torch.no_grad():
-            states = next_states(tensordict, self.value_network, keys, self)
+            states = self._next_states(tensordict)
             later = evaluate(self._target("value_network"), states, self, at_next=True)
             if self.double_dqn:
                 online = evaluate(self.value_network, states, self, at_next=True)
@@ -141,26 +131,13 @@ class DQNLoss(LossModule):
                 next_value = self._value_of(greedy, later)
             else:
                 next_value = require(later, keys.value, self)
-            target = self.value_estimator.value_estimate(tensordict, next_value=next_value)
+            target = self._td_target(tensordict, next_value)
             priority = (prediction - target).square()
-        losses = distance_loss(prediction, target, self.loss_function).squeeze(-1)
+        losses = self._distance(prediction, target).squeeze(-1)
         loss = self._reduce(losses, tensordict)
         tensordict.set(keys.priority, priority)
         return TensorDict(loss=loss)
 
     def _value_of(self, action: Tensor, outputs: TensorDictBase) -> Tensor:
         values = require(outputs, self.tensor_keys.action_value, self)
-        batch = values.shape[:-1]
-        if self.action_space == "categorical":
-            if action.shape in (batch, (*batch, 1)) and not action.is_floating_point():
-                return values.gather(-1, action.long().view(*batch, 1))
-            wanted = f"integer indices of shape {list(batch)}"
-        else:
-            if action.shape == values.shape:
-                return torch.where(action.bool(), values, 0).sum(-1, keepdim=True)
-            wanted = f"one-hot vectors of shape {list(values.shape)}"
-        raise ValueError(
-            f"{self.tensor_keys.action!r} is {action.dtype} of shape {list(action.shape)}, but "
-            f"action_space={self.action_space!r} needs {wanted}. Use one encoding, 'categorical' or "
-            "'one_hot', for both the data and the actor."
-        )
+        return value_of(action, values, self.action_space, self.tensor_keys.action)

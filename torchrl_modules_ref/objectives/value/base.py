@@ -197,7 +197,11 @@ class ValueEstimatorBase(ModuleWithCoefficients):
         if skip and (stored := tensordict.get(key, None)) is not None:
             return stored
         critic, dim = HeldOut(self.value_network, params), self.value_chunk_dim
-        states = next_states(tensordict, critic, self.tensor_keys, self) if at_next else tensordict
+        states = (
+            next_states(tensordict, critic.in_keys, self.tensor_keys, self)
+            if at_next
+            else tensordict
+        )
         chunks = [states]
         if self.num_chunks or self.value_chunk_size:
             dim %= max(states.ndim, 1)

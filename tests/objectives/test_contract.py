@@ -1,0 +1,277 @@
+"""What every loss promises."""
+
+import copy
+import io
+import pickle
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from tests.contract.rules import public_subclasses
+from tests.objectives.cases import call, gathered, gradients, total
+from tests.objectives.networks import Networks
+from tests.parity.packages import OURS
+from tests.steps import assert_same
+from torchrl_modules_ref.envs import exploration_type, set_exploration_type
+from torchrl_modules_ref.modules import recurrent_mode
+from torchrl_modules_ref.objectives import LossModule, SoftUpdate
+
+CASES = gathered()
+
+
+def cases(condition=lambda case: True):
+    chosen = {name: case for name, case in CASES.items() if condition(case)}
+    return pytest.mark.parametrize("case", chosen.values(), ids=list(chosen))
+
+
+def reads(*keys):
+    return lambda case: set(keys) <= set(case.build().in_keys)
+
+
+def owner(name):
+    return re.sub(r"_\d+$", "", name.split(".")[0])
+
+
+def test_every_loss_has_a_case():
+    assert {cls.__name__ for cls in public_subclasses(LossModule)} <= {n.split()[0] for n in CASES}
+
+
+@cases()
+def test_each_term_reaches_its_own_parameters_and_no_others(case):
+    loss = case.build()
+    out = call(loss, case.steps(4, 6))
+    assert set(out.keys()) == set(loss.out_keys)
+    assert {key for key, value in out.items() if value.requires_grad} == set(case.reaches)
+    for term, owners in case.reaches.items():
+        expected = {name for name, _ in loss.named_parameters() if owner(name) in owners}
+        assert set(gradients(out[term].sum(), loss)) == expected != set(), term
+
+
+@cases(lambda case: case.has_trunk)
+@pytest.mark.parametrize("separate", [False, True])
+def test_a_shared_trunk_runs_once_and_learns_from_the_right_terms(case, separate):
+    loss, steps, calls = case.build(trunk=True, separate_losses=separate), case.steps(4, 6), []
+    trunk = loss._trunks[0]
+    plain = copy.deepcopy(loss)
+    plain._trunks.clear()
+    trunk.module.register_forward_hook(lambda layer, inputs, out: calls.append(inputs[0]))
+    out, expected = call(loss, steps), call(plain, steps)
+    assert len(calls) == len(set(map(id, calls))) > 0
+    assert_same(out, expected)
+    for term, owners in case.reaches.items():
+        assert_close(gradients(out[term].sum(), loss), gradients(expected[term].sum(), plain))
+        loss.zero_grad()
+        out[term].sum().backward()  # each in turn, with no retain_graph
+        networks = {name for name in owners if name.endswith("network")}
+        learns = "actor_network" in owners or (bool(networks) and not separate)
+        assert (trunk.module.weight.grad is not None) == learns, term
+
+
+@cases()
+def test_inputs_are_unchanged_but_for_the_documented_keys(case):
+    steps = case.steps(4, 6)
+    before = steps.clone()
+    case.build()(steps)
+    assert_same(steps.exclude(*case.writes), before)
+    assert not any(steps.get(key).requires_grad for key in case.writes)
+
+
+@cases(lambda case: not case.needs_time)
+def test_one_batch_dimension_or_two(case):
+    steps = case.steps(4, 6)
+    assert_same(call(case.build(), steps), call(case.build(), steps.reshape(-1)))
+
+
+@cases()
+def test_set_keys(case):
+    loss, steps = case.build(), case.steps(4, 6)
+    expected, inputs = call(case.build(), steps), set(loss._inputs())
+    moved = {}
+    for role, key in vars(loss.tensor_keys).items():
+        places = [k for k in (key, ("next", key)) if isinstance(key, str) and k in steps.keys(True)]
+        if key in case.writes or (places and role != "action" and key not in inputs):
+            moved[role] = (f"other_{key}",)
+            for place in places:
+                steps.rename_key_(
+                    place, (*place[:-1], *moved[role]) if place != key else moved[role]
+                )
+    loss.set_keys(**moved)
+    torch.manual_seed(3)
+    assert_same(loss(steps), expected)
+    assert not any(
+        key in steps for key in case.writes if isinstance(key, str) and f"other_{key}" in steps
+    )
+    with pytest.raises(ValueError, match="has no key 'rewards'"):
+        loss.set_keys(rewards="r")
+
+
+@cases()
+def test_keyword_tensors(case):
+    loss, steps = case.build(), case.steps(4, 6)
+    present = [key for key in loss.in_keys if steps.get(key, None) is not None]
+    expected = call(case.build(), steps)
+    torch.manual_seed(3)
+    out = loss(**{key if isinstance(key, str) else "_".join(key): steps[key] for key in present})
+    assert_close(
+        out if isinstance(out, tuple) else (out,), tuple(expected[key] for key in loss.out_keys)
+    )
+
+
+@cases()
+def test_hooks_hold_inside_and_are_restored_after_an_error(case):
+    def fail(*_):
+        seen.append((exploration_type(), recurrent_mode()))
+        raise ZeroDivisionError
+
+    loss, seen = case.build(), []
+    for layer in loss.modules():
+        if not list(layer.children()):
+            layer.register_forward_pre_hook(fail)
+    with set_exploration_type("mean"):
+        with pytest.raises(ZeroDivisionError):
+            loss(case.steps(4, 6))
+        assert (exploration_type().value, recurrent_mode()) == ("mean", None)
+    assert seen[0][0].value != "mean"
+    assert seen[0][1] is True
+
+
+@cases()
+def test_threads_share_a_loss(case):
+    loss, steps = case.build(), case.steps(4, 6)
+    weights = list(loss.parameters())
+    expected = set(gradients(total(call(loss, steps)), loss))
+    with ThreadPoolExecutor(3) as pool:
+        outs = list(pool.map(lambda _: loss(steps.clone()), range(6)))
+    assert all(a is b for a, b in zip(weights, loss.parameters(), strict=True))
+    assert set(gradients(total(outs[-1]), loss)) == expected
+
+
+def trained(loss, batches):
+    optimizer = torch.optim.SGD(loss.parameters(), 0.01)
+    for steps in batches:
+        optimizer.zero_grad()
+        total(call(loss, steps)).backward()
+        optimizer.step()
+        if loss._target_pairs():
+            SoftUpdate(loss, tau=0.3).step()
+    return loss.state_dict()
+
+
+@cases()
+def test_copies_and_a_resumed_run_train_like_the_original(case):
+    loss, batches = case.build(), [case.steps(4, 6) for _ in range(4)]
+    torch.save(trained(loss, batches[:2]), file := io.BytesIO())
+    resumed = case.build()
+    resumed.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    twins = [resumed, copy.deepcopy(loss), pickle.loads(pickle.dumps(loss))]
+    expected = trained(loss, batches[2:])
+    for twin in twins:
+        assert_close(trained(twin, batches[2:]), expected, rtol=0, atol=0)
+
+
+@cases()
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_dtypes(case, dtype):
+    loss = case.build().to(dtype)
+    out = call(loss, case.steps(4, 6).apply(lambda x: x.to(dtype) if x.is_floating_point() else x))
+    assert {out[term].dtype for term in case.reaches} == {dtype}
+    assert all(x.isfinite().all() for x in gradients(total(out), loss).values())
+
+
+@cases()
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_devices(case, device):
+    out = case.build().to(device)(case.steps(4, 6).apply(lambda x: x.to(device)))
+    total(out).backward()
+    assert {value.device.type for value in out.values()} == {device}
+
+
+@torch._dynamo.config.patch(error_on_recompile=True)
+def check_compiled(case, backend):
+    torch.compiler.reset()
+    options = {"trunk": True} if case.has_trunk else {}
+    eager, loss, steps = case.build(**options), case.build(**options), case.steps(4, 6)
+    compiled = torch.compile(loss, fullgraph=True, backend=backend)
+    for _ in range(2):
+        out, expected = call(compiled, steps), call(eager, steps)
+        assert_same(out, expected, rtol=1e-4, atol=1e-5)
+        assert_close(
+            gradients(total(out), loss), gradients(total(expected), eager), rtol=1e-4, atol=1e-5
+        )
+        for module in (*eager.modules(), *loss.modules()):
+            for name in getattr(module, "_coefficients", ()):
+                setattr(module, name, 0.9 * getattr(module, name).item())
+
+
+@cases()
+def test_compiles_whole_and_once_while_coefficients_are_scheduled(case):
+    check_compiled(case, "aot_eager")
+
+
+@cases(lambda case: case.inductor)
+@torch._inductor.config.patch(fallback_random=True)
+def test_inductor(case):
+    check_compiled(case, "inductor")
+
+
+@cases(lambda case: not case.mixes_rows)
+def test_padding_does_not_count(case):
+    steps, real = case.steps(4, 6), torch.arange(4)[:, None].expand(4, 6) < 3
+    padded, other = steps.clone(), torch.cat([steps[:3], case.steps(1, 6)])
+    outs = [
+        call(case.build(), x.set(("collector", "mask"), real)).select(*case.reaches)
+        for x in (padded, other)
+    ]
+    assert_same(*outs)
+    assert total(outs[0]) != total(call(case.build(), steps))
+
+
+@cases(reads(("next", "observation"), ("next", "terminated")))
+def test_nan_after_a_terminated_step_changes_nothing(case):
+    steps = case.steps(4, 6)
+    ended, results = steps["next", "terminated"].squeeze(-1), []
+    assert ended.any()
+    for filler in (0.0, torch.nan):
+        steps["next", "observation"][ended] = filler
+        out = call(loss := case.build(), steps)
+        results.append((out.to_dict(), gradients(total(out), loss)))
+    assert_close(*results)
+
+
+@cases()
+def test_a_missing_key_is_named(case):
+    steps = case.steps(4, 6)
+    for key in (k for k in case.build().in_keys if k in steps.keys(True)):
+        name = key if isinstance(key, str) else key[-1]
+        try:
+            out = case.build()(steps.exclude(key))
+        except KeyError as error:
+            assert name in str(error)  # noqa: PT017
+        else:  # an optional key
+            assert name not in ("observation", "action", "reward") or "advantage" in steps, key
+            assert total(out).isfinite()
+
+
+@cases(reads(("next", "reward")))
+def test_a_reward_that_would_broadcast_is_refused(case):
+    steps = case.steps(6, 6).exclude("advantage", "value_target")
+    steps["next", "reward"] = steps["next", "reward"].squeeze(-1)
+    with pytest.raises(ValueError, match="reward"):
+        case.build()(steps)
+
+
+@cases()
+def test_an_unknown_keyword_is_refused(case):
+    with pytest.raises(TypeError, match="clip_eps"):
+        case.build(clip_eps=0.05)
+
+
+@cases(lambda case: case.needs_distribution)
+def test_an_actor_without_a_distribution_is_refused(case):
+    networks = Networks(OURS)
+    networks.probabilistic = lambda *args, **options: OURS.Actor(torch.nn.Linear(3, 2))
+    with pytest.raises(TypeError, match="needs an actor with a distribution"):
+        case.make(networks)

@@ -1,0 +1,77 @@
+"""Runs a trunk that several networks share only once in a call of a loss."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import ProbabilisticTensorDictSequential, TensorDictSequential
+from torch import Tensor
+
+from torchrl_modules_ref._core.entries import look_up, put
+from torchrl_modules_ref._core.modes import thread_modes
+from torchrl_modules_ref._core.tracing import has_hooks, is_traced
+from torchrl_modules_ref.modules import SafeProbabilisticTensorDictSequential, SafeSequential
+from torchrl_modules_ref.modules.policies.direct import is_plain_sequence, parts_of
+from torchrl_modules_ref.objectives._gradients import only_to
+
+# A subclass may do more than run its parts in order, unless it is one of ours.
+_SEQUENCES = (TensorDictSequential, ProbabilisticTensorDictSequential)
+_OURS = (SafeSequential, SafeProbabilisticTensorDictSequential)
+
+
+def chain(network: Any) -> list[Any]:
+    """Lists modules that, called in order, do what the network does."""
+    kind = type(network)
+    known = kind in _SEQUENCES or (
+        issubclass(kind, _OURS) and kind.__module__.startswith("torchrl_modules_ref.")
+    )
+    if not known or has_hooks(network) or not is_plain_sequence(network):
+        return [network]
+    if isinstance(network, ProbabilisticTensorDictSequential) and (
+        network.return_composite or not network._requires_sample
+    ):
+        return [network]
+    return [link for part in parts_of(network) for link in chain(part)]
+
+
+def shared_trunks(networks: Sequence[Any]) -> list[Any]:
+    """Returns the modules with which several of the networks start."""
+    starts = [links[0] for links in map(chain, networks) if len(links) > 1]
+    return [x for i, x in enumerate(starts) if sum(x is y for y in starts[:i]) == 1]
+
+
+def past_trunk(network: Any, data: TensorDictBase, trunks: Sequence[Any]) -> Any:
+    """Runs all but the network's last module into ``data``, and returns that module with the data."""
+    links = chain(network) if trunks and thread_modes.trunk_outputs is not None else [network]
+    if len(links) == 1 or not any(links[0] is trunk for trunk in trunks):
+        return network, data
+    for key, value in _outputs(links[0], data).items():
+        put(data, key, value)
+    for link in links[1:-1]:
+        data = link(data)
+    return links[-1], data
+
+
+def _outputs(trunk: Any, data: TensorDictBase) -> dict[Any, Any]:
+    inputs, learns = [look_up(data, key) for key in trunk.in_keys], torch.is_grad_enabled()
+    for module, seen, learnt, training, outputs in thread_modes.trunk_outputs:
+        if (
+            module is trunk
+            and (learnt or not learns)
+            and training == trunk.training
+            and all(a is b for a, b in zip(inputs, seen, strict=True))
+        ):
+            return outputs
+    written = trunk(data.copy())
+    outputs = {key: written.get(key) for key in trunk.out_keys if key != "_"}
+    if learns and not is_traced():
+        if any(isinstance(x, Tensor) and x.requires_grad for x in inputs) or not all(
+            isinstance(x, Tensor) for x in outputs.values()
+        ):
+            return outputs
+        # Scripts call backward() on each term in turn, and the first would free the trunk's graph.
+        weights = [weight for weight in trunk.parameters() if weight.requires_grad]
+        outputs = {key: only_to(x, weights, reusable=True) for key, x in outputs.items()}
+    thread_modes.trunk_outputs.append((trunk, inputs, learns, trunk.training, outputs))
+    return outputs

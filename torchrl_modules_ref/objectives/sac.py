@@ -1,0 +1,217 @@
+"""Soft actor-critic."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor, nn
+
+from torchrl_modules_ref._core.keys import STEP_KEYS
+from torchrl_modules_ref.data import TensorSpec
+from torchrl_modules_ref.objectives._actions import check_probabilistic, one_each, with_action
+from torchrl_modules_ref.objectives._calls import takes_tensors
+from torchrl_modules_ref.objectives._evaluation import distribution
+from torchrl_modules_ref.objectives._temperature import TemperedLoss
+from torchrl_modules_ref.objectives.value.choice import TD_ESTIMATORS
+
+SAC_KEYS = STEP_KEYS(
+    action="action",
+    value="state_value",
+    state_action_value="state_action_value",
+    log_prob="action_log_prob",
+    priority="td_error",
+    priority_weight="priority_weight",
+)
+
+
+class SACLoss(TemperedLoss):
+    r"""Soft actor-critic (Haarnoja et al., 2018).
+
+    With :math:`\tilde a \sim \pi(\cdot \mid s)`, :math:`a' \sim \pi(\cdot \mid s')` and the target
+    critics :math:`Q'_i`:
+
+    .. math::
+
+        L_Q &= \sum_i \ell\big(Q_i(s, a), y\big), \qquad
+        y = r + \gamma \big(\min_i Q'_i(s', a') - \alpha \log \pi(a' \mid s')\big) \\
+        L_\pi &= \alpha \log \pi(\tilde a \mid s) - \min_i Q_i(s, \tilde a), \qquad
+        L_\alpha = -\log \alpha \, \big(\log \pi(\tilde a \mid s) + \bar H\big)
+
+    With a ``value_network`` it is the first version of the algorithm: :math:`y = r + \gamma V'(s')`,
+    and :math:`V(s)` is fitted to :math:`\min_i Q'_i(s, \tilde a) - \alpha \log \pi(\tilde a \mid s)`.
+
+    Args:
+        actor_network: A probabilistic actor whose samples are differentiable.
+        qvalue_network: A critic of a state and an action, or a list of them.
+        value_network: A critic of a state, for the first version.
+        num_qvalue_nets: The number of critics.
+        loss_function: The distance :math:`\ell`: ``"l1"``, ``"l2"`` or ``"smooth_l1"``.
+        alpha_init: The first temperature.
+        min_alpha: Its lower bound.
+        max_alpha: Its upper bound.
+        action_spec: Gives the automatic target entropy until the first call. Defaults to the actor's.
+        fixed_alpha: Whether to keep the temperature as it is.
+        target_entropy: :math:`\bar H`. ``"auto"`` is minus the size of one agent's action.
+        delay_actor: Whether the targets draw their actions from a target actor.
+        delay_qvalue: Whether to keep target critics.
+        delay_value: Whether to keep a target of ``value_network``.
+        separate_losses: Whether only the actor's loss trains a trunk that the networks share.
+        reduction: ``"mean"`` (the default), ``"sum"`` or ``"none"``.
+        skip_done_states: Without effect: the next state of a terminated step never counts.
+        deactivate_vmap: A speed hint without effect: the critics are called directly.
+        use_prioritized_weights: Whether to weigh by ``"priority_weight"``. ``"auto"``: if present.
+        scalar_output_mode: With ``reduction="none"``, ``"non_tensor"`` keeps the figures that are
+            single numbers, as non-tensor entries. Otherwise they are left out.
+
+    Keys:
+        Reads the networks' inputs and ``"action"``, and under ``"next"`` the inputs, ``"reward"``,
+        ``"done"`` and ``"terminated"`` (``[*batch, 1]``). Writes the critics' largest absolute error,
+        squared in the first version, into its input as ``"td_error"`` (``[*batch]``).
+        Returns ``"loss_actor"``, ``"loss_qvalue"``,
+        ``"loss_alpha"``, ``"alpha"``, ``"entropy"`` and, in the first version, ``"loss_value"``.
+
+    Examples:
+        The policy always draws :math:`a = s`, with :math:`\log \pi = -3`. The critics are
+        :math:`s a` and :math:`s + a`.
+
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> from torchrl_modules_ref.modules import Delta, ProbabilisticActor, SafeModule, ValueOperator
+        >>> from torchrl_modules_ref.objectives import SACLoss
+        >>> class Sure(Delta):
+        ...     def log_prob(self, action):
+        ...         return 0 * action.sum(-1) - 3
+        >>> network = SafeModule(torch.clone, ["observation"], ["param"])
+        >>> actor = ProbabilisticActor(network, ["param"], distribution_class=Sure)
+        >>> critics = [ValueOperator(f, ["observation", "action"]) for f in (torch.mul, torch.add)]
+        >>> loss = SACLoss(actor, critics, alpha_init=0.5, loss_function="l2")
+        >>> data = TensorDict(observation=[3.0], action=[2.0])
+        >>> data["next"] = {"observation": [4.0], "reward": [1.0], "done": [False]}
+        >>> out = loss.make_value_estimator(gamma=0.25)(data)
+        >>> y = 1 + 0.25 * (min(4 * 4, 4 + 4) + 0.5 * 3)
+        >>> out["loss_qvalue"].item(), (3 * 2 - y) ** 2 + (3 + 2 - y) ** 2
+        (9.53125, 9.53125)
+        >>> out["loss_actor"].item(), 0.5 * -3 - min(3 * 3, 3 + 3)
+        (-7.5, -7.5)
+
+        The entropy is 3, which is 4 above its target of −1, so α falls.
+
+        >>> out["entropy"], torch.autograd.grad(out["loss_alpha"], loss.log_alpha)
+        (tensor(3.), (tensor(4.),))
+    """
+
+    default_keys = SAC_KEYS
+    SUPPORTED_VALUE_ESTIMATORS = TD_ESTIMATORS
+
+    def __init__(
+        self,
+        actor_network: nn.Module,
+        qvalue_network: nn.Module | Sequence[nn.Module],
+        value_network: nn.Module | None = None,
+        *,
+        num_qvalue_nets: int = 2,
+        loss_function: str = "smooth_l1",
+        alpha_init: float = 1.0,
+        min_alpha: float | None = None,
+        max_alpha: float | None = None,
+        action_spec: TensorSpec | None = None,
+        fixed_alpha: bool = False,
+        target_entropy: float | str = "auto",
+        delay_actor: bool = False,
+        delay_qvalue: bool = True,
+        delay_value: bool = True,
+        separate_losses: bool = False,
+        reduction: str | None = None,
+        skip_done_states: bool = False,
+        deactivate_vmap: bool = False,
+        use_prioritized_weights: bool | str = "auto",
+        scalar_output_mode: str | None = None,
+    ) -> None:
+        super().__init__()
+        check_probabilistic(actor_network, self)
+        self._configure(reduction, use_prioritized_weights, loss_function, scalar_output_mode)
+        self.num_qvalue_nets, self._has_value = num_qvalue_nets, value_network is not None
+        self._add_network("actor_network", actor_network, delay_actor)
+        if value_network is not None:
+            self._add_network("value_network", value_network, delay_value, separate_losses)
+        self._add_network(
+            "qvalue_network", qvalue_network, delay_qvalue, separate_losses, num_qvalue_nets
+        )
+        self._add_temperature(
+            alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy, action_spec
+        )
+        losses = ["loss_actor", "loss_qvalue", "loss_alpha"]
+        self._declare_outputs(
+            [*losses, "alpha", "entropy", *["loss_value"] * self._has_value], ["alpha", "entropy"]
+        )
+        self.make_value_estimator()
+
+    @property
+    def in_keys(self) -> list[NestedKey]:
+        """The keys that the loss reads."""
+        return self._step_keys()
+
+    @takes_tensors
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Computes every term, and writes the priorities into ``tensordict``."""
+        qvalue_loss = self.qvalue_v1_loss if self._has_value else self.qvalue_v2_loss
+        loss_qvalue, errors = qvalue_loss(tensordict)
+        loss_actor, drawn = self.actor_loss(tensordict)
+        terms = {
+            "loss_actor": loss_actor,
+            "loss_qvalue": loss_qvalue,
+            "loss_alpha": self._reduce(self.alpha_loss(drawn["log_prob"]), tensordict),
+            "alpha": self.alpha,
+            "entropy": -self._average(drawn["log_prob"], tensordict),
+        }
+        if self._has_value:
+            terms["loss_value"], _ = self.value_loss(tensordict)
+        tensordict.set(self.tensor_keys.priority, errors["td_error"])
+        return self._outputs(terms, tensordict)
+
+    def actor_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
+        """Returns the actor's loss, and ``"log_prob"`` for :meth:`alpha_loss`."""
+        value, log_prob = self._soft_value(tensordict, self.actor_network, held_out=True)
+        return self._reduce(-value, tensordict), {"log_prob": log_prob.detach()}
+
+    def qvalue_v2_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
+        """Returns the critics' loss, and ``"td_error"``."""
+        with torch.no_grad():
+            states, actor = self._next_states(tensordict), self._target("actor_network")
+            next_value, _ = self._soft_value(states, actor, target=True, at_next=True)
+        return self._qvalue_loss(tensordict, next_value.unsqueeze(-1))
+
+    def qvalue_v1_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
+        """Returns the critics' loss in the first version, and ``"td_error"``."""
+        states, key = self._next_states(tensordict), self.tensor_keys.value
+        next_value = self._values("value_network", states, key, target=True, at_next=True)[0]
+        return self._qvalue_loss(tensordict, next_value)
+
+    def value_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
+        """Returns the loss of ``value_network``, and an empty dictionary."""
+        with torch.no_grad():
+            target, _ = self._soft_value(tensordict, self._target("actor_network"), target=True)
+        key = self.tensor_keys.value
+        value = one_each(key, self._values("value_network", tensordict, key), target)[0]
+        return self._reduce(self._distance(value, target), tensordict), {}
+
+    def _soft_value(
+        self, states: TensorDictBase, actor: Any, at_next: bool = False, **which: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Returns min Q − α log π for a drawn action, and log π."""
+        keys = self.tensor_keys
+        action, log_prob = self._draw(distribution(actor, states, self, at_next=at_next))
+        states, key = with_action(states, keys.action, action), keys.state_action_value
+        q = self._values("qvalue_network", states, key, at_next=at_next, **which)
+        return one_each(key, q, log_prob).min(0).values - self.alpha * log_prob, log_prob
+
+    def _qvalue_loss(
+        self, tensordict: TensorDictBase, next_value: Tensor
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        target = self._td_target(tensordict, next_value).squeeze(-1)
+        key = self.tensor_keys.state_action_value
+        q = one_each(key, self._values("qvalue_network", tensordict, key), target)
+        loss = self._reduce(self._distance(q, target.expand_as(q)).sum(0), tensordict)
+        error = (q.detach() - target).abs().amax(0)
+        return loss, {"td_error": error.square() if self._has_value else error}
