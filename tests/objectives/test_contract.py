@@ -56,7 +56,7 @@ def test_a_shared_trunk_runs_once_and_learns_from_the_right_terms(case, separate
     loss, steps, calls = case.build(trunk=True, separate_losses=separate), case.steps(4, 6), []
     trunk = loss._trunks[0]
     plain = copy.deepcopy(loss)
-    plain._trunks.clear()
+    plain._trunks = None
     trunk.module.register_forward_hook(lambda layer, inputs, out: calls.append(inputs[0]))
     out, expected = call(loss, steps), call(plain, steps)
     assert len(calls) == len(set(map(id, calls))) > 0

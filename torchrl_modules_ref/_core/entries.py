@@ -36,6 +36,14 @@ def wrap_like(values: dict[str, Any], model: TensorDictBase) -> TensorDict:
     return TensorDict._new_unsafe(values, model.batch_size, model.device, names, nested=False)
 
 
+def shallow(tensordict: TensorDictBase) -> Any:
+    """Does what ``copy`` does, with less overhead."""
+    if type(tensordict) is not TensorDict or torch.compiler.is_compiling():
+        return tensordict.copy()
+    values = tensordict._tensordict.items()
+    return wrap_like({k: x if isinstance(x, Tensor) else shallow(x) for k, x in values}, tensordict)
+
+
 def look_up(tensordict: TensorDictBase, key: NestedKey) -> Any:
     """Returns an entry, or ``None``."""
     if type(key) is str and type(tensordict) is TensorDict:

@@ -6,15 +6,15 @@ import statistics
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 
 import torch
 
 from torchrl_modules_ref._core.checks import check_choice, check_positive_int
-from torchrl_modules_ref.bench import envs, hashing, policies, values
-from torchrl_modules_ref.bench.timing import interleaved, thread_count
+from torchrl_modules_ref.bench import envs, hashing, losses, policies, values
+from torchrl_modules_ref.bench.timing import interleaved, peak_bytes, thread_count
 from torchrl_modules_ref.bench.workload import Side, Workload
 
 FAMILIES = {
@@ -23,6 +23,7 @@ FAMILIES = {
     "step_mdp": envs.step_mdp_workloads,
     "hashing": hashing.workloads,
     "policies": policies.workloads,
+    "losses": losses.workloads,
 }
 
 
@@ -35,6 +36,9 @@ class Row:
         ours: Our seconds per call, in each round.
         peer: The same for each of TorchRL's variants. Empty if TorchRL was not timed.
         first_call: The seconds that our first call took, with any compilation.
+        floor: The seconds per call of the same work in plain torch, where that was timed.
+        memory: The most bytes of tensors that a call adds, for ``"ours"`` and each of TorchRL's
+            variants, where that was measured.
 
     Examples:
         The speed-up is over the peer's faster variant: the median of 8, 10 and 6.
@@ -50,6 +54,8 @@ class Row:
     ours: list[float]
     peer: dict[str, list[float]]
     first_call: float
+    floor: list[float] = field(default_factory=list)
+    memory: dict[str, int] = field(default_factory=dict)
 
     @property
     def ratios(self) -> list[float]:
@@ -108,19 +114,28 @@ def _run(
 ) -> Row:
     with ExitStack() as cleanup:
         calls: dict[str, Callable[[], object]] = {}
+        proofs: dict[str, object] = {}
         for package in packages:
             torch.default_generator.manual_seed(0)
-            variants = workload.prepare(Side(package, device, cleanup))
-            calls |= variants if package == "torchrl" else {"ours": variants["plain"]}
+            variants = dict(workload.prepare(side := Side(package, device, cleanup)))
+            if package != "torchrl":
+                variants["ours"] = variants.pop("plain")
+                variants = {name: variants[name] for name in ("ours", "floor") if name in variants}
+            calls |= variants
+            proofs |= dict.fromkeys(variants, workload.proof and workload.proof(side))
         start = time.perf_counter()
         expected = workload.answer(calls["ours"]())
         first_call = time.perf_counter() - start
-        for name in calls.keys() - {"ours"}:
+        for name in calls.keys() - {"ours", "floor"}:
             answer = workload.answer(calls[name]())
+            pair = (proofs[name], proofs["ours"]) if workload.proof else (answer, expected)
             note = f"{workload.name}: TorchRL's {name} variant and ours give different answers."
-            torch.testing.assert_close(answer, expected, rtol=1e-4, atol=1e-4, msg=note)
+            torch.testing.assert_close(*pair, rtol=1e-4, atol=1e-4, msg=note)
         samples = interleaved(calls, device, rounds, seconds)
-    return Row(workload.name, samples.pop("ours"), samples, first_call)
+        measured = calls.keys() - {"floor"} if workload.measures_memory else ()
+        memory = {name: peak_bytes(calls[name], device) for name in measured}
+    ours, floor = samples.pop("ours"), samples.pop("floor", [])
+    return Row(workload.name, ours, samples, first_call, floor, memory)
 
 
 def describe_machine(device: torch.device | str = "cpu") -> str:

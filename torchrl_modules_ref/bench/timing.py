@@ -1,8 +1,11 @@
 """Times several functions in turns, so that a slow spell of the machine hits them all."""
 
+import itertools
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -46,3 +49,18 @@ def interleaved(
             samples[name].append(seconds_per_call(calls[name], counts[name], device))
         order.reverse()
     return samples
+
+
+def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
+    """Returns the most memory that torch's allocator holds during a call, beyond what it held before."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        call()
+        return torch.cuda.max_memory_allocated(device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler prints each start and stop
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        call()
+    results: Any = profile.kineto_results
+    events = sorted((x.start_ns(), x.nbytes()) for x in results.events() if x.name() == "[memory]")
+    return max(itertools.accumulate(size for _, size in events), default=0)

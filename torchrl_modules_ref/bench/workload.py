@@ -28,9 +28,12 @@ class Workload:
 
     ``prepare`` builds the inputs and returns the calls to time, by the name of their variant. The
     first result of each call is compared across the variants and the packages, after ``answer``
-    has picked out what must agree.
+    has picked out what must agree. Where that cannot show much, ``proof`` computes what must agree
+    instead. Our side may add a ``"floor"``: the same work in plain torch.
     """
 
     name: str
     prepare: Callable[[Side], dict[str, Callable[[], Any]]]
     answer: Callable[[Any], Any] = lambda result: result
+    proof: Callable[[Side], Any] | None = None
+    measures_memory: bool = False

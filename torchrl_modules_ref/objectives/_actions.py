@@ -6,7 +6,7 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
-from torchrl_modules_ref._core.entries import put
+from torchrl_modules_ref._core.entries import put, shallow
 
 
 def check_probabilistic(actor: Any, loss: object) -> None:
@@ -37,7 +37,7 @@ def draw(distribution: Any) -> tuple[Any, Tensor]:
 
 def with_action(data: TensorDictBase, key: NestedKey, action: Any) -> TensorDictBase:
     """Returns a shallow copy with another action. A composite action brings its own keys."""
-    data = data.copy()
+    data = shallow(data)
     if not isinstance(action, Tensor):
         return data.update(action)
     put(data, key, action)

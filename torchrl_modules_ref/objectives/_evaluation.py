@@ -1,5 +1,6 @@
 """Runs a network on stored steps, and leaves them as they were."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,8 +10,9 @@ from tensordict.utils import expand_as_right
 from torch import Tensor
 
 from torchrl_modules_ref._core.checks import leaf_keys, require
-from torchrl_modules_ref._core.entries import look_up
+from torchrl_modules_ref._core.entries import look_up, shallow
 from torchrl_modules_ref._core.keys import Keys, key_path, next_key
+from torchrl_modules_ref._core.tracing import is_readable
 from torchrl_modules_ref.modules.recurrent.base import NO_INIT, RecurrentModule
 from torchrl_modules_ref.modules.recurrent.mode import set_recurrent_mode
 from torchrl_modules_ref.objectives._trunks import past_trunk
@@ -40,7 +42,7 @@ def _run(network: Any, data: TensorDictBase, reader: object, at_next: bool, dist
     if not memories:
         return _call(network, data, reader, at_next, dist)
     before = _call(network, history, reader, False, False)
-    data = data.copy().set("is_init", torch.zeros_like(history.get("is_init")))
+    data = shallow(data).set("is_init", torch.zeros_like(history.get("is_init")))
     for module in memories:
         for key, later in zip(module._state_keys, module._next_state_keys, strict=True):
             data.set(key, require(before, later, reader, "Keep it among the network's out_keys."))
@@ -49,14 +51,16 @@ def _run(network: Any, data: TensorDictBase, reader: object, at_next: bool, dist
 
 
 def _memories(network: Any) -> list[RecurrentModule]:
-    network = network.network if isinstance(network, HeldOut) else network
+    network = network.network if isinstance(network, HeldOut | Inert) else network
     parts = network.modules() if isinstance(network, torch.nn.Module) else ()
     return [part for part in parts if isinstance(part, RecurrentModule)]
 
 
 def _call(network: Any, data: TensorDictBase, reader: object, at_next: bool, dist: bool) -> Any:
+    held_out = isinstance(network, Inert)
+    network = network.network if held_out else network
     try:
-        last, own = past_trunk(network, data.copy(), getattr(reader, "_trunks", ()))
+        last, own = past_trunk(network, shallow(data), getattr(reader, "_trunks", None), held_out)
         return last.get_dist(own) if dist else last(own)
     except (KeyError, TypeError, AttributeError) as error:
         # Some inputs are optional, so a missing one is a fault only once the network has failed.
@@ -80,7 +84,7 @@ def next_states(
     Those steps' values are dropped later, but a NaN would still reach batch statistics, recurrent
     states and gradients.
     """
-    states = require(tensordict, "next", reader, "Store what follows each step under it.").copy()
+    states = shallow(require(tensordict, "next", reader, "Store what follows each step under it."))
     if tensordict.get("is_init", None) is not None:
         states.set(HISTORY, tensordict.copy())
     terminated = states.get(keys.terminated, None)
@@ -93,8 +97,17 @@ def next_states(
     for key in inputs:
         x = states.get(key, None)
         if isinstance(x, Tensor) and x.is_floating_point():
+            if x.is_cpu and is_readable(x) and math.isfinite(x.detach().sum()):
+                continue
             states.set(key, torch.where(expand_as_right(terminated, x), x.nan_to_num(0, 0, 0), x))
     return states
+
+
+class Inert:
+    """Marks a network whose weights' gradients the caller will drop, so its trunk needs no graph."""
+
+    def __init__(self, network: Any) -> None:
+        self.network = network
 
 
 class HeldOut:

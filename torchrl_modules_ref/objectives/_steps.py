@@ -10,10 +10,10 @@ from torch import Tensor
 
 from torchrl_modules_ref._core.checks import check_choice, require
 from torchrl_modules_ref._core.coefficients import ModuleWithCoefficients
-from torchrl_modules_ref._core.entries import look_up, put, wrap
+from torchrl_modules_ref._core.entries import look_up, put, shallow, wrap
 from torchrl_modules_ref._core.keys import next_key
 from torchrl_modules_ref._core.tracing import is_traced
-from torchrl_modules_ref.objectives._evaluation import HeldOut, evaluate, next_states
+from torchrl_modules_ref.objectives._evaluation import HeldOut, Inert, evaluate, next_states
 from torchrl_modules_ref.objectives._gradients import only_to
 from torchrl_modules_ref.objectives._reduction import (
     DISTANCES,
@@ -118,6 +118,7 @@ class StepMethods(ModuleWithCoefficients):
                 members = [HeldOut(member, None if held_out else borrowed) for member in members]
             else:
                 data, sources = _with_sources(data, members, None if held_out else borrowed)
+                members = list(map(Inert, members)) if held_out else members
         with torch.no_grad() if target or sources == [] else contextlib.nullcontext():
             outputs = [evaluate(member, data, self, at_next=at_next) for member in members]
             values = [require(output, key, self) for output in outputs]
@@ -182,7 +183,7 @@ def _with_sources(
     sources: list[Tensor] = []
     for key in dict.fromkeys(key for member in members for key in member.in_keys):
         if isinstance(x := look_up(data, key), Tensor) and x.requires_grad:
-            data = data if sources else data.copy()
+            data = data if sources else shallow(data)
             sources.append(x.view_as(x))  # as views, the sources do not depend on each other
             put(data, key, sources[-1])
     if borrowed is not None:

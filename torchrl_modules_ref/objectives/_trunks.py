@@ -1,4 +1,4 @@
-"""Runs a trunk that several networks share only once in a call of a loss."""
+"""Runs a network's first module only once on the same inputs, in a call of a loss."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -41,37 +41,43 @@ def shared_trunks(networks: Sequence[Any]) -> list[Any]:
     return [x for i, x in enumerate(starts) if sum(x is y for y in starts[:i]) == 1]
 
 
-def past_trunk(network: Any, data: TensorDictBase, trunks: Sequence[Any]) -> Any:
-    """Runs all but the network's last module into ``data``, and returns that module with the data."""
-    links = chain(network) if trunks and thread_modes.trunk_outputs is not None else [network]
-    if len(links) == 1 or not any(links[0] is trunk for trunk in trunks):
+def past_trunk(network: Any, data: TensorDictBase, shared: Any, held_out: bool) -> Any:
+    """Runs all but the network's last module into ``data``, and returns that module with the data.
+
+    ``shared`` lists the trunks that several networks have. ``None`` asks for no reuse at all.
+    """
+    links = [network] if shared is None or thread_modes.trunk_outputs is None else chain(network)
+    if len(links) == 1 or hasattr(links[0], "dist_keys") or not hasattr(links[0], "out_keys"):
         return network, data
-    for key, value in _outputs(links[0], data).items():
+    is_shared = any(links[0] is trunk for trunk in shared)
+    for key, value in _outputs(links[0], data, is_shared, held_out).items():
         put(data, key, value)
     for link in links[1:-1]:
         data = link(data)
     return links[-1], data
 
 
-def _outputs(trunk: Any, data: TensorDictBase) -> dict[Any, Any]:
-    inputs, learns = [look_up(data, key) for key in trunk.in_keys], torch.is_grad_enabled()
-    for module, seen, learnt, training, outputs in thread_modes.trunk_outputs:
+def _outputs(trunk: Any, data: TensorDictBase, is_shared: bool, held_out: bool) -> dict[Any, Any]:
+    inputs = [look_up(data, key) for key in trunk.in_keys]
+    fed = any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
+    learns = torch.is_grad_enabled() and (fed or not held_out)
+    for module, seen, serves_learners, training, outputs in thread_modes.trunk_outputs:
         if (
             module is trunk
-            and (learnt or not learns)
+            and (serves_learners or not learns)
             and training == trunk.training
             and all(a is b for a, b in zip(inputs, seen, strict=True))
         ):
-            return outputs
-    written = trunk(data.copy())
-    outputs = {key: written.get(key) for key in trunk.out_keys if key != "_"}
-    if learns and not is_traced():
-        if any(isinstance(x, Tensor) and x.requires_grad for x in inputs) or not all(
-            isinstance(x, Tensor) for x in outputs.values()
-        ):
-            return outputs
+            return outputs if learns else {key: x.detach() for key, x in outputs.items()}
+    with torch.set_grad_enabled(learns):
+        written = trunk(data)
+    outputs = {key: look_up(written, key) for key in trunk.out_keys if key != "_"}
+    if not all(isinstance(x, Tensor) for x in outputs.values()):
+        return {key: x for key, x in outputs.items() if x is not None}
+    serves_learners = learns and is_shared and not fed
+    if serves_learners and not is_traced():
         # Scripts call backward() on each term in turn, and the first would free the trunk's graph.
         weights = [weight for weight in trunk.parameters() if weight.requires_grad]
         outputs = {key: only_to(x, weights, reusable=True) for key, x in outputs.items()}
-    thread_modes.trunk_outputs.append((trunk, inputs, learns, trunk.training, outputs))
+    thread_modes.trunk_outputs.append((trunk, inputs, serves_learners, trunk.training, outputs))
     return outputs
