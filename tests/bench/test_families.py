@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from torchrl_modules_ref.bench import families, run_family, timing
-from torchrl_modules_ref.bench.workload import Workload
+from tests.objectives.cases import gradients, total
+from torchrl_modules_ref.bench import agents, families, floors, run_family, timing
+from torchrl_modules_ref.bench.workload import Side, Workload
 
 
 def test_turns_alternate_and_report_seconds_per_call(monkeypatch):
@@ -38,3 +39,42 @@ def test_bad_input():
         run_family("value")
     with pytest.raises(ValueError, match="matches none"):
         run_family("values", only="SAC")
+
+
+def test_a_peer_that_cannot_run_is_listed_with_the_reason(monkeypatch):
+    def prepare(side):
+        return {"plain": lambda: torch.ones(2) @ torch.ones(3 if side.package == "torchrl" else 2)}
+
+    monkeypatch.setitem(families.FAMILIES, "half", lambda: [Workload("product", prepare)])
+    (row,) = run_family("half", peer=True, rounds=1, seconds=1e-4)
+    assert (row.peer, len(row.ours), "inconsistent tensor size" in row.note) == ({}, 1, True)
+
+
+def test_peak_memory_counts_what_is_held_at_once():
+    def call():
+        return [torch.empty(1000).sum() for _ in range(3)]
+
+    assert 4000 <= timing.peak_bytes(call, torch.device("cpu")) < 4100
+
+
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize("algorithm", floors.FLOORS)
+def test_a_floor_computes_what_our_loss_does(algorithm, shared):
+    side = Side("torchrl_modules_ref", torch.device("cpu"))
+    loss, data = (
+        agents.make_loss(side, algorithm, shared),
+        agents.make_batch(algorithm, side.device),
+    )
+    results = []
+    for call in (floors.FLOORS[algorithm](loss, data), lambda: total(loss(data))):
+        torch.manual_seed(0)
+        results.append((value := call(), gradients(value, loss)))
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "only"), [("losses", "shared, eager, forward"), ("policies", "batch 1")]
+)
+def test_families_agree_with_the_peer(family, only):
+    rows = run_family(family, peer=True, only=only, rounds=1, seconds=1e-5)
+    assert [len(row.ratios) for row in rows] == [1] * 9

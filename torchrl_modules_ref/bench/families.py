@@ -39,6 +39,7 @@ class Row:
         floor: The seconds per call of the same work in plain torch, where that was timed.
         memory: The most bytes of tensors that a call adds, for ``"ours"`` and each of TorchRL's
             variants, where that was measured.
+        note: Why a variant of TorchRL's could not run, if one could not.
 
     Examples:
         The speed-up is over the peer's faster variant: the median of 8, 10 and 6.
@@ -56,6 +57,7 @@ class Row:
     first_call: float
     floor: list[float] = field(default_factory=list)
     memory: dict[str, int] = field(default_factory=dict)
+    note: str = ""
 
     @property
     def ratios(self) -> list[float]:
@@ -126,8 +128,14 @@ def _run(
         start = time.perf_counter()
         expected = workload.answer(calls["ours"]())
         first_call = time.perf_counter() - start
+        failure = ""
         for name in calls.keys() - {"ours", "floor"}:
-            answer = workload.answer(calls[name]())
+            try:
+                answer = workload.answer(calls[name]())
+            except RuntimeError as error:
+                failure = f"TorchRL's {name} variant raised {error!r}"
+                del calls[name]
+                continue
             pair = (proofs[name], proofs["ours"]) if workload.proof else (answer, expected)
             note = f"{workload.name}: TorchRL's {name} variant and ours give different answers."
             torch.testing.assert_close(*pair, rtol=1e-4, atol=1e-4, msg=note)
@@ -135,7 +143,7 @@ def _run(
         measured = calls.keys() - {"floor"} if workload.measures_memory else ()
         memory = {name: peak_bytes(calls[name], device) for name in measured}
     ours, floor = samples.pop("ours"), samples.pop("floor", [])
-    return Row(workload.name, ours, samples, first_call, floor, memory)
+    return Row(workload.name, ours, samples, first_call, floor, memory, failure)
 
 
 def describe_machine(device: torch.device | str = "cpu") -> str:

@@ -215,7 +215,8 @@ class LossModule(StepMethods):
             name: The name of its attribute.
             value: Its first value.
             device: Where to keep it.
-            dtype: Its dtype, which casting the loss does not change. Defaults to float64.
+            dtype: Its dtype, which casting the loss does not change. Defaults to float64. Use
+                float32 if ``forward`` changes it: ``torch.compile`` drops writes to a float64 scalar.
         """
         self._register_coefficient(name, value, device, dtype)
 
