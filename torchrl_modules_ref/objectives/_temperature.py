@@ -67,11 +67,13 @@ class TemperedLoss(LossModule):
     @property
     def alpha(self) -> Tensor:
         """The temperature, within its bounds and without a gradient."""
-        log_alpha = self.log_alpha
+        self._clamp_alpha()
+        return self.log_alpha.detach().exp()
+
+    def _clamp_alpha(self) -> None:
         if self._bounded:
             with torch.no_grad():
-                log_alpha.clamp_(self.min_log_alpha, self.max_log_alpha)
-        return log_alpha.detach().exp()
+                self.log_alpha.clamp_(self.min_log_alpha, self.max_log_alpha)
 
     def alpha_loss(self, log_prob: Tensor) -> Tensor:
         """Returns the temperature's loss for each of the actor's log-probabilities."""

@@ -1,28 +1,25 @@
 """Soft actor-critic."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 
-from torchrl_modules_ref._core.keys import STEP_KEYS
 from torchrl_modules_ref.data import TensorSpec
-from torchrl_modules_ref.objectives._actions import check_probabilistic, one_each, with_action
+from torchrl_modules_ref.objectives._actions import check_probabilistic, one_each
 from torchrl_modules_ref.objectives._calls import takes_tensors
-from torchrl_modules_ref.objectives._evaluation import distribution
+from torchrl_modules_ref.objectives._soft import (
+    SAC_KEYS,
+    SCALARS,
+    TERMS,
+    Part,
+    fit_critics,
+    gather_terms,
+    soft_value,
+)
 from torchrl_modules_ref.objectives._temperature import TemperedLoss
 from torchrl_modules_ref.objectives.value.choice import TD_ESTIMATORS
-
-SAC_KEYS = STEP_KEYS(
-    action="action",
-    value="state_value",
-    state_action_value="state_action_value",
-    log_prob="action_log_prob",
-    priority="td_error",
-    priority_weight="priority_weight",
-)
 
 
 class SACLoss(TemperedLoss):
@@ -141,10 +138,7 @@ class SACLoss(TemperedLoss):
         self._add_temperature(
             alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy, action_spec
         )
-        losses = ["loss_actor", "loss_qvalue", "loss_alpha"]
-        self._declare_outputs(
-            [*losses, "alpha", "entropy", *["loss_value"] * self._has_value], ["alpha", "entropy"]
-        )
+        self._declare_outputs([*TERMS, *["loss_value"] * self._has_value], SCALARS)
         self.make_value_estimator()
 
     @property
@@ -156,62 +150,38 @@ class SACLoss(TemperedLoss):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Computes every term, and writes the priorities into ``tensordict``."""
         qvalue_loss = self.qvalue_v1_loss if self._has_value else self.qvalue_v2_loss
-        loss_qvalue, errors = qvalue_loss(tensordict)
-        loss_actor, drawn = self.actor_loss(tensordict)
-        terms = {
-            "loss_actor": loss_actor,
-            "loss_qvalue": loss_qvalue,
-            "loss_alpha": self._reduce(self.alpha_loss(drawn["log_prob"]), tensordict),
-            "alpha": self.alpha,
-            "entropy": -self._average(drawn["log_prob"], tensordict),
-        }
+        terms = gather_terms(self, tensordict, qvalue_loss(tensordict), self.actor_loss(tensordict))
         if self._has_value:
             terms["loss_value"], _ = self.value_loss(tensordict)
-        tensordict.set(self.tensor_keys.priority, errors["td_error"])
         return self._outputs(terms, tensordict)
 
-    def actor_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
+    def actor_loss(self, tensordict: TensorDictBase) -> Part:
         """Returns the actor's loss, and ``"log_prob"`` for :meth:`alpha_loss`."""
-        value, log_prob = self._soft_value(tensordict, self.actor_network, held_out=True)
+        value, log_prob = soft_value(self, tensordict, self.actor_network, held_out=True)
         return self._reduce(-value, tensordict), {"log_prob": log_prob.detach()}
 
-    def qvalue_v2_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
+    def qvalue_v2_loss(self, tensordict: TensorDictBase) -> Part:
         """Returns the critics' loss, and ``"td_error"``."""
         with torch.no_grad():
             states, actor = self._next_states(tensordict), self._target("actor_network")
-            next_value, _ = self._soft_value(states, actor, target=True, at_next=True)
+            next_value, _ = soft_value(self, states, actor, target=True, at_next=True)
         return self._qvalue_loss(tensordict, next_value.unsqueeze(-1))
 
-    def qvalue_v1_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
+    def qvalue_v1_loss(self, tensordict: TensorDictBase) -> Part:
         """Returns the critics' loss in the first version, and ``"td_error"``."""
         states, key = self._next_states(tensordict), self.tensor_keys.value
         next_value = self._values("value_network", states, key, target=True, at_next=True)[0]
-        return self._qvalue_loss(tensordict, next_value)
+        loss, errors = self._qvalue_loss(tensordict, next_value)
+        return loss, {"td_error": errors["td_error"].square()}
 
-    def value_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
+    def value_loss(self, tensordict: TensorDictBase) -> Part:
         """Returns the loss of ``value_network``, and an empty dictionary."""
         with torch.no_grad():
-            target, _ = self._soft_value(tensordict, self._target("actor_network"), target=True)
+            target, _ = soft_value(self, tensordict, self._target("actor_network"), target=True)
         key = self.tensor_keys.value
         value = one_each(key, self._values("value_network", tensordict, key), target)[0]
         return self._reduce(self._distance(value, target), tensordict), {}
 
-    def _soft_value(
-        self, states: TensorDictBase, actor: Any, at_next: bool = False, **which: bool
-    ) -> tuple[Tensor, Tensor]:
-        """Returns min Q − α log π for a drawn action, and log π."""
-        keys = self.tensor_keys
-        action, log_prob = self._draw(distribution(actor, states, self, at_next=at_next))
-        states, key = with_action(states, keys.action, action), keys.state_action_value
-        q = self._values("qvalue_network", states, key, at_next=at_next, **which)
-        return one_each(key, q, log_prob).min(0).values - self.alpha * log_prob, log_prob
-
-    def _qvalue_loss(
-        self, tensordict: TensorDictBase, next_value: Tensor
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        target = self._td_target(tensordict, next_value).squeeze(-1)
-        key = self.tensor_keys.state_action_value
-        q = one_each(key, self._values("qvalue_network", tensordict, key), target)
-        loss = self._reduce(self._distance(q, target.expand_as(q)).sum(0), tensordict)
-        error = (q.detach() - target).abs().amax(0)
-        return loss, {"td_error": error.square() if self._has_value else error}
+    def _qvalue_loss(self, tensordict: TensorDictBase, next_value: Tensor) -> Part:
+        q = self._values("qvalue_network", tensordict, self.tensor_keys.state_action_value)
+        return fit_critics(self, tensordict, q, next_value)
