@@ -82,7 +82,10 @@ def test_inputs_are_unchanged_but_for_the_documented_keys(case):
 @cases(lambda case: not case.needs_time)
 def test_one_batch_dimension_or_two(case):
     steps = case.steps(4, 6)
-    assert_same(call(case.build(), steps), call(case.build(), steps.reshape(-1)))
+    outs = [call(case.build(), x) for x in (steps, steps.reshape(-1))]
+    assert_same(
+        *(out.apply(lambda x: x.flatten(-2) if x.shape[-2:] == (4, 6) else x) for out in outs)
+    )
 
 
 @cases()
