@@ -98,14 +98,8 @@ class DQNLoss(LossModule):
             raise ValueError("double_dqn=True needs a target network: pass delay_value=True.")
         if not isinstance(value_network, TensorDictModuleBase):
             value_network = QValueActor(value_network, action_space=action_space)
-        heads = [m for m in value_network.modules() if isinstance(m, QValueModule)]
-        own_space = (
-            heads[-1].action_space if heads else getattr(value_network, "action_space", None)
-        )
-        self.action_space = action_space_of(action_space or own_space)
-        if own_space not in (None, self.action_space):
-            raise ValueError(f"action_space={action_space!r}, but the actor's is {own_space!r}.")
-        self._greedy_key = heads[-1].out_keys_source[0] if heads else None
+        head, self.action_space = greedy_head(value_network, action_space)
+        self._greedy_key = None if head is None else head.out_keys_source[0]
         self.delay_value, self.double_dqn = delay_value, double_dqn
         self.out_keys = ["loss"]
         self.convert_to_functional(value_network, "value_network", create_target_params=delay_value)
@@ -141,3 +135,13 @@ class DQNLoss(LossModule):
     def _value_of(self, action: Tensor, outputs: TensorDictBase) -> Tensor:
         values = require(outputs, self.tensor_keys.action_value, self)
         return value_of(action, values, self.action_space, self.tensor_keys.action)
+
+
+def greedy_head(network: nn.Module, action_space: str | None) -> tuple[QValueModule | None, str]:
+    """Returns the module that picks a network's action, if it has one, and the action's encoding."""
+    heads = [m for m in network.modules() if isinstance(m, QValueModule)]
+    own = heads[-1].action_space if heads else getattr(network, "action_space", None)
+    space = action_space_of(action_space or own)
+    if own not in (None, space):
+        raise ValueError(f"action_space={action_space!r}, but the actor's is {own!r}.")
+    return heads[-1] if heads else None, space

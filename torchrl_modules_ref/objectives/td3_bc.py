@@ -1,0 +1,133 @@
+"""TD3 with behaviour cloning, for offline data."""
+
+from collections.abc import Sequence
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+from torchrl_modules_ref._core.checks import check_same_shape, require
+from torchrl_modules_ref.data import TensorSpec
+from torchrl_modules_ref.objectives._calls import takes_tensors
+from torchrl_modules_ref.objectives._deterministic import acted
+from torchrl_modules_ref.objectives.td3 import TD3Loss, Term
+
+
+class TD3BCLoss(TD3Loss):
+    r"""TD3 whose actor stays close to the actions in the data (Fujimoto and Gu, 2021).
+
+    The critics' loss is that of :class:`TD3Loss`. With :math:`n` elements in an action:
+
+    .. math::
+
+        L_\mu = -\lambda \, Q_1\big(s, \mu(s)\big) + \frac1n \lVert \mu(s) - a \rVert^2, \qquad
+        \lambda = \frac{\alpha}{\operatorname{mean} \big|Q_1\big(s, \mu(s)\big)\big|}
+
+    The mean is over the batch, without its padding. λ has no gradient, and is 0 if every value is.
+
+    Args:
+        actor_network: A policy whose actions are differentiable.
+        qvalue_network: A critic of a state and an action, or a list of them.
+        action_spec: A bounded spec of the action, or a composite that holds it.
+        bounds: The lowest and the highest action. Give these or ``action_spec``.
+        num_qvalue_nets: The number of critics.
+        policy_noise: The deviation :math:`\sigma` of the target's noise, in the action's units.
+        noise_clip: Its limit :math:`c`, in the same units.
+        alpha: The weight :math:`\alpha` of the critic. At 0 the actor only imitates.
+        loss_function: The critics' distance :math:`\ell`: ``"l1"``, ``"l2"`` or ``"smooth_l1"``.
+        delay_actor: Whether to keep a target actor.
+        delay_qvalue: Whether to keep target critics.
+        separate_losses: Whether only the actor's loss trains a trunk that the networks share.
+        reduction: ``"mean"`` (the default), ``"sum"`` or ``"none"``.
+        deactivate_vmap: A speed hint without effect: the critics are called directly.
+        use_prioritized_weights: Whether to weigh by ``"priority_weight"``. ``"auto"``: if present.
+
+    Keys:
+        As for :class:`TD3Loss`, but ``"state_action_value_actor"`` is the first critic's
+        (``[*batch]``). Also returns the mean squared distance ``"bc_loss"``, and λ as ``"lmbd"``.
+
+    Examples:
+        Here :math:`\mu(s) = 2 s` and :math:`Q_1(s, a) = s - a`, so the values are −1 and −3.
+
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> from torchrl_modules_ref.modules import Actor, ValueOperator
+        >>> from torchrl_modules_ref.objectives import TD3BCLoss
+        >>> network = torch.nn.Linear(1, 1, bias=False)
+        >>> network.weight.data = torch.tensor([[2.0]])
+        >>> critic = ValueOperator(torch.sub, ["observation", "action"])
+        >>> loss = TD3BCLoss(Actor(network), critic, bounds=(-9, 9), alpha=3)
+        >>> data = TensorDict(observation=[[1.0], [3.0]], action=[[5.0], [4.0]], batch_size=[2])
+        >>> value, figures = loss.actor_loss(data)
+        >>> figures["lmbd"].item(), figures["bc_loss"].item(), ((2 - 5) ** 2 + (6 - 4) ** 2) / 2
+        (1.5, 6.5, 6.5)
+        >>> value.item(), -1.5 * (-1 - 3) / 2 + 6.5
+        (9.5, 9.5)
+
+        If λ had a gradient, the first term would be the constant 3, and teach nothing.
+
+        >>> value.backward()
+        >>> network.weight.grad.item(), 1.5 * (1 + 3) / 2 + (2 - 5) * 1 + (6 - 4) * 3
+        (6.0, 6.0)
+    """
+
+    def __init__(
+        self,
+        actor_network: nn.Module,
+        qvalue_network: nn.Module | Sequence[nn.Module],
+        *,
+        action_spec: TensorSpec | None = None,
+        bounds: tuple[float | Tensor, float | Tensor] | None = None,
+        num_qvalue_nets: int = 2,
+        policy_noise: float = 0.2,
+        noise_clip: float = 0.5,
+        alpha: float = 2.5,
+        loss_function: str = "smooth_l1",
+        delay_actor: bool = True,
+        delay_qvalue: bool = True,
+        separate_losses: bool = False,
+        reduction: str | None = None,
+        deactivate_vmap: bool = False,
+        use_prioritized_weights: bool | str = "auto",
+    ) -> None:
+        super().__init__(
+            actor_network,
+            qvalue_network,
+            action_spec=action_spec,
+            bounds=bounds,
+            num_qvalue_nets=num_qvalue_nets,
+            policy_noise=policy_noise,
+            noise_clip=noise_clip,
+            loss_function=loss_function,
+            delay_actor=delay_actor,
+            delay_qvalue=delay_qvalue,
+            separate_losses=separate_losses,
+            reduction=reduction,
+            use_prioritized_weights=use_prioritized_weights,
+        )
+        self._add_scale("alpha", alpha)
+        self.out_keys = [*self.out_keys[:2], "bc_loss", "lmbd", *self.out_keys[2:]]
+
+    @takes_tensors
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Computes both terms, and writes the priorities into ``tensordict``."""
+        return self._joined(self.qvalue_loss(tensordict), self.actor_loss(tensordict), tensordict)
+
+    def actor_loss(self, tensordict: TensorDictBase) -> Term:
+        """Returns the actor's loss, and ``"state_action_value_actor"``, ``"bc_loss"`` and ``"lmbd"``."""
+        key = self.tensor_keys.action
+        stored, states = require(tensordict, key, self), acted(self, tensordict, [key])
+        action, q = states.get(key), self._actor_values(states, slice(1))[0]
+        check_same_shape(key, stored, "the actor's action", action)
+        distance = (action - stored).square().reshape(*q.shape, -1).mean(-1)
+        scale = self._average(q.abs(), tensordict)
+        lmbd = torch.where(scale == 0, 0, self.alpha / scale).to(q.dtype)
+        return self._reduce(distance - lmbd * q, tensordict), {
+            "state_action_value_actor": q.detach(),
+            "bc_loss": self._average(distance, tensordict),
+            "lmbd": lmbd,
+        }
+
+    def qvalue_loss(self, tensordict: TensorDictBase) -> Term:
+        """Returns the critics' loss and their figures, as :meth:`TD3Loss.value_loss` does."""
+        return self.value_loss(tensordict)
