@@ -150,7 +150,7 @@ class DistributionalDQNLoss(LossModule):
         *batch, atoms, actions = log_probs.shape
         indices = torch.arange(actions, device=log_probs.device).expand(*batch, actions)
         index = value_of(action, indices, self.action_space, self.tensor_keys.action)
-        return log_probs.gather(-1, index.unsqueeze(-1).expand(*batch, atoms, 1)).squeeze(-1)
+        return log_probs.mT.gather(-2, index.unsqueeze(-1).expand(*batch, 1, atoms)).squeeze(-2)
 
     def _returns(self, tensordict: TensorDictBase, probs: Tensor) -> Tensor:
         """Returns r + γz for each atom, in the shape of ``probs``."""
