@@ -3,26 +3,43 @@
 from torchrl_modules_ref.objectives._reduction import distance_loss
 from torchrl_modules_ref.objectives.common import LossModule
 from torchrl_modules_ref.objectives.crossq import CrossQLoss
+from torchrl_modules_ref.objectives.ddpg import DDPGLoss
 from torchrl_modules_ref.objectives.discrete_sac import DiscreteSACLoss
+from torchrl_modules_ref.objectives.distributional_dqn import DistributionalDQNLoss
 from torchrl_modules_ref.objectives.dqn import DQNLoss
+from torchrl_modules_ref.objectives.holding_out import hold_out_net, hold_out_params
+from torchrl_modules_ref.objectives.optimizers import group_optimizers
+from torchrl_modules_ref.objectives.qmixer import QMixerLoss
 from torchrl_modules_ref.objectives.redq import REDQLoss
 from torchrl_modules_ref.objectives.sac import SACLoss
 from torchrl_modules_ref.objectives.targets import HardUpdate, SoftUpdate, TargetNetUpdater
+from torchrl_modules_ref.objectives.td3 import TD3Loss
+from torchrl_modules_ref.objectives.td3_bc import TD3BCLoss
 from torchrl_modules_ref.objectives.tqc import TQCLoss
 from torchrl_modules_ref.objectives.value.choice import ValueEstimators, default_value_kwargs
+from torchrl_modules_ref.objectives.value.next_state import next_state_value
 
 __all__ = [
     "CrossQLoss",
+    "DDPGLoss",
     "DQNLoss",
     "DiscreteSACLoss",
+    "DistributionalDQNLoss",
     "HardUpdate",
     "LossModule",
+    "QMixerLoss",
     "REDQLoss",
     "SACLoss",
     "SoftUpdate",
+    "TD3BCLoss",
+    "TD3Loss",
     "TQCLoss",
     "TargetNetUpdater",
     "ValueEstimators",
     "default_value_kwargs",
     "distance_loss",
+    "group_optimizers",
+    "hold_out_net",
+    "hold_out_params",
+    "next_state_value",
 ]
