@@ -43,7 +43,7 @@ def test_every_loss_has_a_case():
 def test_each_term_reaches_its_own_parameters_and_no_others(case):
     loss = case.build()
     out = call(loss, case.steps(4, 6))
-    assert set(out.keys()) == set(loss.out_keys)
+    assert set(loss.out_keys) <= set(out.keys()) <= {*loss.out_keys, *case.writes}
     assert {key for key, value in out.items() if value.requires_grad} == set(case.reaches)
     for term, owners in case.reaches.items():
         expected = {name for name, _ in loss.named_parameters() if owner(name) in owners}

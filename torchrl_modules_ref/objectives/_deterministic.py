@@ -6,7 +6,7 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
 from torchrl_modules_ref._core.checks import check_same_shape, require
-from torchrl_modules_ref._core.entries import put
+from torchrl_modules_ref._core.entries import put, shallow
 from torchrl_modules_ref._core.keys import STEP_KEYS, next_key
 from torchrl_modules_ref.objectives._evaluation import evaluate
 from torchrl_modules_ref.objectives.common import LossModule
@@ -21,7 +21,7 @@ def acted(
 ) -> TensorDictBase:
     """Returns a shallow copy with the actor's actions, which at next states are its target's."""
     actor = loss._target("actor_network") if at_next else loss.actor_network
-    outputs, states = evaluate(actor, states, loss, at_next=at_next), states.copy()
+    outputs, states = evaluate(actor, states, loss, at_next=at_next), shallow(states)
     for key in keys:
         # A stored action would pass for the actor's, if the actor wrote its own elsewhere.
         if key not in actor.out_keys:

@@ -65,6 +65,8 @@ class StepMethods(ModuleWithCoefficients):
                     f"{name} must be a tensordict module, got {type(member).__name__}. Wrap it in an "
                     "Actor or a ValueOperator."
                 )
+        if isinstance(network, list | tuple) and count not in (None, len(network)):
+            raise ValueError(f"{name} lists {len(network)} networks, but num_qvalue_nets={count}.")
         borrowed = list(self.actor_network.parameters()) if separate else None
         self.convert_to_functional(network, name, count, delayed, borrowed)
 
@@ -105,13 +107,15 @@ class StepMethods(ModuleWithCoefficients):
         target: bool = False,
         at_next: bool = False,
         held_out: bool = False,
+        only: Any = slice(None),
     ) -> Tensor:
         """Returns the output at ``key`` of each member of a network, stacked along a new dimension.
 
         A ``target``'s has no gradient. One that is ``held_out`` has a gradient only for its inputs.
         Otherwise the gradient reaches the weights too, but for those that the actor has to itself.
         """
-        members = [self._target(n) if target else self._modules[n] for n in self._members[name]]
+        names = self._members[name][only]
+        members = [self._target(n) if target else self._modules[n] for n in names]
         borrowed, sources = self._borrowed[name], None
         if not target and (held_out or borrowed) and torch.is_grad_enabled():
             if is_traced():

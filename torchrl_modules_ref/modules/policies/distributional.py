@@ -62,7 +62,9 @@ class DistributionalDQNnet(TensorDictModuleBase):
                     f"{source!r} has shape {list(scores.shape)}, but needs [*batch, atoms, actions]. "
                     "An MLP gives that with out_features=(atoms, actions)."
                 )
-            put(tensordict, target, scores.mT.log_softmax(-1).mT)  # faster along the last dimension
+            put(
+                tensordict, target, scores.mT.log_softmax(-1).mT.contiguous()
+            )  # faster along the last dimension
         return tensordict
 
 
