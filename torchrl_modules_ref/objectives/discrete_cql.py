@@ -148,10 +148,11 @@ class DiscreteCQLLoss(LossModule):
 
     def _predictions(self, tensordict: TensorDictBase) -> tuple[Tensor, Tensor]:
         """Returns the value of every action, and that of the stored one."""
-        keys = self.tensor_keys
-        action = require(tensordict, keys.action, self)
-        outputs = once(
-            self, "Q", tensordict, lambda: evaluate(self.value_network, tensordict, self)
-        )
-        values = require(outputs, keys.action_value, self)
-        return values, value_of(action, values, self.action_space, keys.action)
+
+        def compute() -> tuple[Tensor, Tensor]:
+            keys, outputs = self.tensor_keys, evaluate(self.value_network, tensordict, self)
+            action = require(tensordict, keys.action, self)
+            values = require(outputs, keys.action_value, self)
+            return values, value_of(action, values, self.action_space, keys.action)
+
+        return once(self, "predictions", tensordict, compute)
