@@ -2,12 +2,15 @@
 
 from torchrl_modules_ref.objectives._reduction import distance_loss
 from torchrl_modules_ref.objectives.common import LossModule
+from torchrl_modules_ref.objectives.cql import CQLLoss
 from torchrl_modules_ref.objectives.crossq import CrossQLoss
 from torchrl_modules_ref.objectives.ddpg import DDPGLoss
+from torchrl_modules_ref.objectives.discrete_cql import DiscreteCQLLoss
 from torchrl_modules_ref.objectives.discrete_sac import DiscreteSACLoss
 from torchrl_modules_ref.objectives.distributional_dqn import DistributionalDQNLoss
 from torchrl_modules_ref.objectives.dqn import DQNLoss
 from torchrl_modules_ref.objectives.holding_out import hold_out_net, hold_out_params
+from torchrl_modules_ref.objectives.iql import DiscreteIQLLoss, IQLLoss
 from torchrl_modules_ref.objectives.optimizers import group_optimizers
 from torchrl_modules_ref.objectives.qmixer import QMixerLoss
 from torchrl_modules_ref.objectives.redq import REDQLoss
@@ -20,12 +23,16 @@ from torchrl_modules_ref.objectives.value.choice import ValueEstimators, default
 from torchrl_modules_ref.objectives.value.next_state import next_state_value
 
 __all__ = [
+    "CQLLoss",
     "CrossQLoss",
     "DDPGLoss",
     "DQNLoss",
+    "DiscreteCQLLoss",
+    "DiscreteIQLLoss",
     "DiscreteSACLoss",
     "DistributionalDQNLoss",
     "HardUpdate",
+    "IQLLoss",
     "LossModule",
     "QMixerLoss",
     "REDQLoss",
