@@ -6,12 +6,13 @@ from typing import Any
 from torchrl_modules_ref.objectives.value.base import ValueEstimatorBase
 from torchrl_modules_ref.objectives.value.gae import GAE
 from torchrl_modules_ref.objectives.value.td import TD0Estimator, TD1Estimator, TDLambdaEstimator
+from torchrl_modules_ref.objectives.value.vtrace import VTrace
 
 
 class ValueEstimators(Enum):
     """The kinds of estimator for :meth:`LossModule.make_value_estimator`.
 
-    They are ``TD0``, ``TD1``, ``TDLambda`` and ``GAE``.
+    They are ``TD0``, ``TD1``, ``TDLambda``, ``GAE`` and ``VTrace``.
 
     Examples:
         >>> import torch
@@ -26,6 +27,7 @@ class ValueEstimators(Enum):
     TD1 = "TD1"
     TDLambda = "TDLambda"
     GAE = "GAE"
+    VTrace = "VTrace"
 
 
 ESTIMATORS: dict[ValueEstimators, type[ValueEstimatorBase]] = {
@@ -33,6 +35,7 @@ ESTIMATORS: dict[ValueEstimators, type[ValueEstimatorBase]] = {
     ValueEstimators.TD1: TD1Estimator,
     ValueEstimators.TDLambda: TDLambdaEstimator,
     ValueEstimators.GAE: GAE,
+    ValueEstimators.VTrace: VTrace,
 }
 # Those that need no value of the current state.
 TD_ESTIMATORS = (ValueEstimators.TD0, ValueEstimators.TD1, ValueEstimators.TDLambda)

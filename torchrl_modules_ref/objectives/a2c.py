@@ -1,0 +1,111 @@
+"""Advantage actor-critic."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor, nn
+
+from torchrl_modules_ref.objectives._calls import takes_tensors
+from torchrl_modules_ref.objectives._likelihoods import entropy, heads, joint
+from torchrl_modules_ref.objectives._on_policy import PolicyGradient
+from torchrl_modules_ref.objectives.common import LossModule
+
+
+class A2CLoss(PolicyGradient, LossModule):
+    r"""Advantage actor-critic (Mnih et al., 2016).
+
+    .. math::
+
+        L_\pi = -A \log \pi(a \mid s), \qquad L_H = -c_H H\big(\pi(\cdot \mid s)\big), \qquad
+        L_V = c_V \, \ell\big(V(s), y\big)
+
+    The advantage :math:`A` and the value target :math:`y` carry no gradient. If the batch has no
+    advantage, the loss's estimator computes both, and the batch must then hold trajectories.
+
+    Args:
+        actor_network: A probabilistic actor.
+        critic_network: A critic of a state.
+        entropy_bonus: Whether to compute :math:`L_H`.
+        samples_mc_entropy: The number of draws for an entropy that has no closed form.
+        entropy_coeff: :math:`c_H`, by default 0.01; or one for each action key of a composite.
+        critic_coeff: :math:`c_V`. ``None`` leaves :math:`L_V` out.
+        loss_critic_type: The distance :math:`\ell`: ``"l1"``, ``"l2"`` or ``"smooth_l1"``.
+        separate_losses: Whether only the actor's terms train a trunk that the networks share.
+        functional: A speed hint without effect: the networks are called directly.
+        reduction: ``"mean"`` (the default), ``"sum"`` or ``"none"``.
+        clip_value: How far :math:`V(s)` may move from the stored ``"state_value"`` and still gain.
+
+    Keys:
+        Reads the networks' inputs, ``"action"``, and ``"advantage"`` and ``"value_target"``
+        (``[*batch, 1]``) or else the estimator's inputs. Writes nothing. Returns
+        ``"loss_objective"``, ``"loss_critic"``, ``"loss_entropy"``, ``"entropy"`` and, with
+        ``clip_value``, ``"value_clip_fraction"``. A composite adds ``"composite_entropy"``.
+
+    Examples:
+        There are two equally likely actions, so :math:`H = -\log \pi = \log 2 = 0.6931`.
+
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> from torchrl_modules_ref import modules
+        >>> from torchrl_modules_ref.objectives import A2CLoss
+        >>> network = modules.SafeModule(torch.log, ["odds"], ["logits"])
+        >>> kind = torch.distributions.Categorical
+        >>> actor = modules.ProbabilisticActor(network, ["logits"], distribution_class=kind)
+        >>> critic = modules.ValueOperator(torch.clone, ["worth"])
+        >>> loss = A2CLoss(actor, critic, entropy_coeff=0.1, critic_coeff=0.5, loss_critic_type="l2")
+        >>> data = TensorDict(odds=[1.0, 1.0], worth=[2.0], action=0)
+        >>> out = loss(data.update({"advantage": [3.0], "value_target": [5.0]}))
+        >>> out["loss_objective"], out["loss_entropy"]  # 3 log 2, and -0.1 log 2
+        (tensor(2.0794), tensor(-0.0693))
+        >>> out["loss_critic"].item(), 0.5 * (2 - 5) ** 2
+        (4.5, 4.5)
+    """
+
+    def __init__(
+        self,
+        actor_network: nn.Module | None = None,
+        critic_network: nn.Module | None = None,
+        *,
+        entropy_bonus: bool = True,
+        samples_mc_entropy: int = 1,
+        entropy_coeff: float | Mapping[NestedKey, float] | None = None,
+        critic_coeff: float | None = 1.0,
+        loss_critic_type: str = "smooth_l1",
+        separate_losses: bool = False,
+        functional: bool = True,
+        reduction: str | None = None,
+        clip_value: float | None = None,
+    ) -> None:
+        super().__init__()
+        self._add_actor(actor_network, reduction, loss_critic_type, delayed=False)
+        of_critic = self._add_critic(critic_network, separate_losses, clip_value)
+        of_entropy = self._add_entropy(entropy_bonus, samples_mc_entropy, entropy_coeff)
+        if critic_coeff is None:
+            self.out_keys = ["loss_objective", *of_entropy]
+        else:
+            self._add_coefficient("critic_coeff", critic_coeff)
+            self.out_keys = ["loss_objective", "loss_critic", *of_entropy, *of_critic]
+
+    @takes_tensors
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Computes every term."""
+        steps, policy, log_prob = self._scored(tensordict)
+        gain = self._advantage(steps, log_prob) * log_prob
+        terms = {"loss_objective": -self._reduce(gain, steps), **self._entropy_terms(policy, steps)}
+        if "critic_coeff" in self._coefficients:
+            terms.update(self._critic_terms("loss_critic", steps, *self.loss_critic(steps)))
+        return self._outputs(terms, steps)
+
+    def loss_critic(self, tensordict: TensorDictBase) -> tuple[Tensor, Tensor | None]:
+        """Returns :math:`L_V` for each step, and the share of clipped values or ``None``."""
+        errors, fraction, _, _ = self._critic_errors(tensordict)
+        return self.critic_coeff * errors, fraction
+
+    def get_entropy_bonus(self, dist: Any) -> Tensor:
+        """Returns a distribution's entropy, with a last dimension of 1."""
+        each = [entropy(head, self.samples_mc_entropy) for head in heads(dist).values()]
+        return joint(dist, each).unsqueeze(-1)
+
+    def _entropy(self, head: Any) -> Tensor:
+        return self.get_entropy_bonus(head).squeeze(-1)

@@ -1,0 +1,218 @@
+"""Proximal policy optimisation: the objective that its clipped and penalised forms restrain."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor, nn
+
+from torchrl_modules_ref._core.entries import look_up
+from torchrl_modules_ref.objectives._calls import takes_tensors
+from torchrl_modules_ref.objectives._evaluation import distribution
+from torchrl_modules_ref.objectives._likelihoods import log_prob_of, one_for_each, stored_log_prob
+from torchrl_modules_ref.objectives._on_policy import PolicyGradient
+from torchrl_modules_ref.objectives._reduction import reduce, standardize
+from torchrl_modules_ref.objectives.common import LossModule
+
+
+class Scores(NamedTuple):
+    """What the forms of PPO make their objectives from."""
+
+    policy: Any
+    target: Any  # the target actor's policy, with delay_actor
+    moved: Tensor  # log π, less the log-probability under the target actor or else under μ
+    log_ratio: Tensor  # log π − log μ, within max_importance_ratio
+    advantage: Tensor
+
+
+class PPOLoss(PolicyGradient, LossModule):
+    r"""The importance-weighted objective of PPO (Schulman et al., 2017), with no restraint.
+
+    With :math:`r = \pi(a \mid s) / \mu(a \mid s)`, where :math:`\mu` is the policy that acted:
+
+    .. math::
+
+        L_\pi = -r A, \qquad L_H = -c_H H\big(\pi(\cdot \mid s)\big), \qquad
+        L_V = c_V \, \ell\big(V(s), y\big)
+
+    Train with :class:`ClipPPOLoss` or :class:`KLPENPPOLoss`, which keep :math:`\pi` near
+    :math:`\mu`. The advantage :math:`A` and the value target :math:`y` carry no gradient. If the
+    batch has no advantage, the loss's estimator computes both, and the batch must then hold
+    trajectories.
+
+    Args:
+        actor_network: A probabilistic actor.
+        critic_network: A critic of a state. Without one there is no :math:`L_V`.
+        entropy_bonus: Whether to compute :math:`L_H`.
+        samples_mc_entropy: The number of draws for an entropy that has no closed form.
+        entropy_coeff: :math:`c_H`, by default 0.01; or one for each action key of a composite.
+        log_explained_variance: Whether to report
+            :math:`1 - \operatorname{Var}(y - V) / \operatorname{Var}(y)`.
+        critic_coeff: :math:`c_V`, by default 1.
+        loss_critic_type: The distance :math:`\ell`: ``"l1"``, ``"l2"`` or ``"smooth_l1"``.
+        normalize_advantage: Whether to standardise the advantages of each call, padding aside. A
+            batch of one stays as it is.
+        normalize_advantage_exclude_dims: Dimensions of the advantage whose entries each get their
+            own mean and deviation, such as ``(-2,)`` for agents.
+        separate_losses: Whether only the actor's terms train a trunk that the networks share.
+        functional: A speed hint without effect: the networks are called directly.
+        reduction: ``"mean"`` (the default), ``"sum"`` or ``"none"``.
+        clip_value: How far :math:`V(s)` may move from the stored ``"state_value"`` and still gain.
+        delay_actor: Whether ``"kl_approx"`` and the subclasses' restraints measure from a target
+            actor in place of :math:`\mu` (Hilton et al., 2021). Move it with :class:`SoftUpdate`.
+        max_importance_ratio: An upper limit for :math:`r`, which raises :math:`\mu` where needed.
+            So a capped step keeps a gradient.
+        device: Where to move the loss, with its networks.
+
+    Keys:
+        Reads the networks' inputs, ``"action"``, :math:`\log \mu` from ``"action_log_prob"``
+        (``[*batch]``), and ``"advantage"`` and ``"value_target"`` (``[*batch, 1]``) or else the
+        estimator's inputs. Writes nothing. Returns ``"loss_objective"``, ``"loss_entropy"`` and
+        ``"loss_critic"``, and the single numbers ``"entropy"``, ``"kl_approx"`` (the mean of
+        :math:`\log \mu - \log \pi`), ``"explained_variance"`` and, with ``clip_value``,
+        ``"value_clip_fraction"``. A composite adds each head's mean under ``"composite_entropy"``.
+
+    Examples:
+        The action's probability has gone from 1/2 to 3/4. The value has gone from 1 to 4, but
+        counts as 2.
+
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> from torchrl_modules_ref import modules
+        >>> from torchrl_modules_ref.objectives import PPOLoss
+        >>> network = modules.SafeModule(torch.log, ["odds"], ["logits"])
+        >>> kind = torch.distributions.Categorical
+        >>> actor = modules.ProbabilisticActor(network, ["logits"], distribution_class=kind)
+        >>> critic = modules.ValueOperator(torch.clone, ["worth"])
+        >>> loss = PPOLoss(actor, critic, critic_coeff=0.5, loss_critic_type="l2", clip_value=1.0)
+        >>> data = TensorDict(odds=[1.0, 3.0], action=1, action_log_prob=torch.tensor(0.5).log())
+        >>> data = data.update({"worth": [4.0], "state_value": [1.0]})
+        >>> out = loss(data.update({"advantage": [3.0], "value_target": [5.0]}))
+        >>> out["loss_objective"].round(decimals=4).item(), -0.75 / 0.5 * 3
+        (-4.5, -4.5)
+        >>> out["loss_critic"].item(), 0.5 * max((4 - 5) ** 2, (2 - 5) ** 2)
+        (4.5, 4.5)
+        >>> out["kl_approx"], out["loss_entropy"] / out["entropy"]  # log(2/3), and -c_H
+        (tensor(-0.4055), tensor(-0.0100))
+    """
+
+    max_importance_ratio: Tensor
+
+    def __init__(
+        self,
+        actor_network: nn.Module | None = None,
+        critic_network: nn.Module | None = None,
+        *,
+        entropy_bonus: bool = True,
+        samples_mc_entropy: int = 1,
+        entropy_coeff: float | Mapping[NestedKey, float] | None = None,
+        log_explained_variance: bool = True,
+        critic_coeff: float | None = None,
+        loss_critic_type: str = "smooth_l1",
+        normalize_advantage: bool = False,
+        normalize_advantage_exclude_dims: Sequence[int] = (),
+        separate_losses: bool = False,
+        functional: bool = True,
+        reduction: str | None = None,
+        clip_value: float | None = None,
+        delay_actor: bool = False,
+        max_importance_ratio: float | None = None,
+        device: torch.device | str | None = None,
+    ) -> None:
+        super().__init__()
+        self._add_actor(actor_network, reduction, loss_critic_type, delay_actor)
+        self.normalize_advantage, self.delay_actor = normalize_advantage, delay_actor
+        self.normalize_advantage_exclude_dims = tuple(normalize_advantage_exclude_dims)
+        self.log_explained_variance = log_explained_variance
+        names = self._add_entropy(entropy_bonus, samples_mc_entropy, entropy_coeff)
+        if critic_network is not None:
+            names += ["loss_critic", *self._add_critic(critic_network, separate_losses, clip_value)]
+            names += ["explained_variance"] * log_explained_variance
+            self._add_coefficient("critic_coeff", 1.0 if critic_coeff is None else critic_coeff)
+        elif critic_coeff or clip_value is not None:
+            raise TypeError("critic_coeff and clip_value need a critic_network.")
+        if max_importance_ratio is not None:
+            if not max_importance_ratio > 0:
+                raise ValueError(f"max_importance_ratio must be positive: {max_importance_ratio}.")
+            self._add_coefficient("max_importance_ratio", max_importance_ratio)
+        self.out_keys = ["loss_objective", *names, "kl_approx"]
+        if device is not None:
+            self.to(device)
+
+    @takes_tensors
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Computes every term."""
+        steps, policy, log_prob = self._scored(tensordict)
+        key = self.tensor_keys.sample_log_prob
+        acted = one_for_each(key, stored_log_prob(policy, steps, key, self), log_prob)
+        log_ratio = moved = log_prob - acted
+        target = None
+        if self.delay_actor:
+            with torch.no_grad():
+                target = distribution(self._target("actor_network"), steps, self)
+                anchor = log_prob_of(target, steps, self.tensor_keys.action, self)
+            moved = log_prob - anchor
+        if "max_importance_ratio" in self._coefficients:
+            capped = log_ratio.detach().clamp(max=self.max_importance_ratio.log())
+            log_ratio = capped + (log_prob - log_prob.detach())
+        scores = Scores(policy, target, moved, log_ratio, self._advantage(steps, log_prob))
+        gain, figures = self._gain(steps, scores)
+        terms = {"loss_objective": -self._reduce(gain, steps), **figures}
+        terms["kl_approx"] = -self._average(moved, steps)
+        terms.update(self._entropy_terms(policy, steps))
+        if "critic_network" in self._members:
+            errors, fraction, explained = self.loss_critic(steps)
+            terms.update(self._critic_terms("loss_critic", steps, errors, fraction))
+            if explained is not None:
+                terms["explained_variance"] = explained
+        return self._outputs(terms, steps)
+
+    def loss_critic(
+        self, tensordict: TensorDictBase
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """Returns :math:`L_V` for each step, the clipped share and the explained variance.
+
+        A figure that was not asked for is ``None``.
+        """
+        errors, fraction, value, target = self._critic_errors(tensordict)
+        explained = None
+        if self.log_explained_variance:
+            mask = self._mask(value, tensordict)
+            explained = 1 - _variance(target - value, mask) / _variance(target, mask).clamp(
+                min=1e-8
+            )
+        return self.critic_coeff * errors, fraction, explained
+
+    def reset(self) -> None:
+        """Restores what a loss adapts as it is called. Only :class:`KLPENPPOLoss` adapts anything."""
+
+    def _gain(self, steps: TensorDictBase, scores: Scores) -> tuple[Tensor, dict[str, Tensor]]:
+        """Returns what to maximise at each step, and figures for the logs."""
+        return scores.log_ratio.exp() * scores.advantage, {}
+
+    def _advantage(self, tensordict: TensorDictBase, log_prob: Tensor) -> Tensor:
+        if not self.normalize_advantage:
+            return super()._advantage(tensordict, log_prob)
+        key, group = self.tensor_keys.advantage, None
+        advantage = look_up(tensordict, key).detach()
+        sizes = [1] * advantage.ndim
+        for dim in self.normalize_advantage_exclude_dims:
+            if not -advantage.ndim <= dim < advantage.ndim:
+                raise ValueError(
+                    f"normalize_advantage_exclude_dims has {dim}, but {key!r} has shape "
+                    f"{list(advantage.shape)}."
+                )
+            sizes[dim] = advantage.shape[dim]
+        if (groups := math.prod(sizes)) > 1:
+            group = torch.arange(groups, device=advantage.device).view(sizes).expand_as(advantage)
+        if advantage.numel() > groups:
+            advantage = standardize(advantage, 1e-6, self._mask(advantage, tensordict), group)
+        return one_for_each(key, advantage, log_prob)
+
+
+def _variance(x: Tensor, mask: Tensor | None) -> Tensor:
+    if mask is None:
+        return x.var(correction=0)
+    return reduce((x - reduce(x, "mean", mask, None)).square(), "mean", mask, None)

@@ -1,0 +1,112 @@
+"""PPO with a clipped ratio."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+from torchrl_modules_ref.objectives._reduction import reduce
+from torchrl_modules_ref.objectives.ppo import PPOLoss, Scores
+
+
+class ClipPPOLoss(PPOLoss):
+    r"""PPO with a clipped ratio (Schulman et al., 2017).
+
+    .. math::
+
+        L_\pi = -\min\big(r A, \operatorname{clip}(r, 1 - \epsilon, 1 + \epsilon) A\big), \qquad
+        r = \frac{\pi(a \mid s)}{\mu(a \mid s)}
+
+    With ``delay_actor``, the target actor :math:`\pi'` takes the place of :math:`\mu` in :math:`r`,
+    and the loss is multiplied by :math:`\pi' / \mu`. The other terms are those of :class:`PPOLoss`.
+
+    Args:
+        actor_network: A probabilistic actor.
+        critic_network: A critic of a state, or ``None``.
+        clip_epsilon: :math:`\epsilon`, or a pair for the lower and the upper side. A pair is kept as
+            ``clip_epsilon_low`` and ``clip_epsilon_high``.
+        clip_value: As for :class:`PPOLoss`. ``True`` takes the first value of :math:`\epsilon`.
+        **options: The other arguments of :class:`PPOLoss`.
+
+    Keys:
+        As for :class:`PPOLoss`. It also returns the single numbers ``"clip_fraction"`` (the share of
+        ratios outside the interval), ``"ESS"`` (the effective share of samples), ``"max_ratio"``
+        and ``"mean_ratio"``.
+
+    Examples:
+        The ratios are 1.5 and 0.5. The first has gained all that it may, and gets no gradient.
+
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> from torchrl_modules_ref import modules
+        >>> from torchrl_modules_ref.objectives import ClipPPOLoss
+        >>> network = modules.SafeModule(torch.log, ["odds"], ["logits"])
+        >>> kind = torch.distributions.Categorical
+        >>> actor = modules.ProbabilisticActor(network, ["logits"], distribution_class=kind)
+        >>> odds = torch.tensor([[1.0, 3.0], [1.0, 3.0]], requires_grad=True)
+        >>> data = TensorDict(odds=odds, action=[1, 0], advantage=[[4.0], [2.0]], batch_size=[2])
+        >>> data["action_log_prob"] = torch.tensor([0.5, 0.5]).log()
+        >>> out = ClipPPOLoss(actor, clip_epsilon=0.25)(data)
+        >>> round(out["loss_objective"].item(), 4), -(1.25 * 4 + 0.5 * 2) / 2
+        (-3.0, -3.0)
+        >>> torch.autograd.grad(out["loss_objective"], odds)[0].any(-1)
+        tensor([False,  True])
+        >>> out["clip_fraction"], out["ESS"]  # (1.5 + 0.5)² / (1.5² + 0.5²) / 2
+        (tensor(1.), tensor(0.8000))
+    """
+
+    clip_epsilon: Tensor
+    clip_epsilon_low: Tensor
+    clip_epsilon_high: Tensor
+
+    def __init__(
+        self,
+        actor_network: nn.Module | None = None,
+        critic_network: nn.Module | None = None,
+        *,
+        clip_epsilon: float | tuple[float, float] = 0.2,
+        clip_value: bool | float | None = None,
+        **options: Any,
+    ) -> None:
+        if not isinstance(clip_epsilon, tuple | list):
+            widths = {"clip_epsilon": clip_epsilon}
+        elif len(clip_epsilon) == 2 and clip_value is not True:
+            widths = {"clip_epsilon_low": clip_epsilon[0], "clip_epsilon_high": clip_epsilon[1]}
+        else:
+            raise ValueError(
+                f"clip_epsilon must be a number, or a pair unless clip_value=True, got {clip_epsilon}."
+            )
+        if isinstance(clip_value, bool):
+            clip_value = widths["clip_epsilon"] if clip_value else None
+        super().__init__(actor_network, critic_network, clip_value=clip_value, **options)
+        for name, width in widths.items():
+            self._add_coefficient(name, width)
+        first, *others, drift = self.out_keys
+        self.out_keys = [first, "clip_fraction", *others, "ESS", drift, "max_ratio", "mean_ratio"]
+
+    def _gain(self, steps: TensorDictBase, scores: Scores) -> tuple[Tensor, dict[str, Tensor]]:
+        if "clip_epsilon" in self._coefficients:
+            below = above = self.clip_epsilon
+        else:
+            below, above = self.clip_epsilon_low, self.clip_epsilon_high
+        low, high = (-below).clamp(min=-1).log1p(), above.log1p()
+        moved = scores.moved
+        # The minimum is the clip on one side. Done before the exponential, it cannot overflow.
+        kept = torch.where(scores.advantage >= 0, moved.clamp(max=high), moved.clamp(min=low))
+        if moved is not scores.log_ratio:
+            kept = kept + (scores.log_ratio - moved).detach()
+        with torch.no_grad():
+            mask, ratio = self._mask(moved, steps), scores.log_ratio.exp()
+            outside = ((moved < low) | (moved > high)).to(moved.dtype)
+            logs = scores.log_ratio if mask is None else scores.log_ratio.where(mask, -torch.inf)
+            largest = logs.max()
+            scaled = (logs - largest.nan_to_num()).exp()
+            mean, mean_square = (reduce(x, "mean", mask, None) for x in (scaled, scaled * scaled))
+            figures = {
+                "clip_fraction": reduce(outside, "mean", mask, None),
+                "ESS": mean * mean / mean_square.clamp(min=1e-30),
+                "max_ratio": largest.exp(),
+                "mean_ratio": reduce(ratio, "mean", mask, None),
+            }
+        return kept.exp() * scores.advantage, figures

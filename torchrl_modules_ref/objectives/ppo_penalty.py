@@ -1,0 +1,113 @@
+"""PPO with an adaptive penalty on the divergence."""
+
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor, nn
+
+from torchrl_modules_ref._core.checks import check_positive_int, require
+from torchrl_modules_ref.objectives._likelihoods import divergence, flat_keys, samplers
+from torchrl_modules_ref.objectives.ppo import PPOLoss, Scores
+
+
+class KLPENPPOLoss(PPOLoss):
+    r"""PPO with an adaptive penalty on the divergence (Schulman et al., 2017).
+
+    .. math:: L_\pi = -r A + \beta \, \mathrm{KL}\big(\mu(\cdot \mid s) \,\|\, \pi(\cdot \mid s)\big)
+
+    After each call, :math:`\beta` grows if the mean divergence is above :math:`1.5 d`, and shrinks
+    if it is below :math:`d / 1.5`. It stays between :math:`10^{-12}` and :math:`10^{12}`. With
+    ``delay_actor``, the divergence is from the target actor. The other terms are those of
+    :class:`PPOLoss`.
+
+    Args:
+        actor_network: A probabilistic actor.
+        critic_network: A critic of a state, or ``None``.
+        dtarg: The divergence to aim for, :math:`d`.
+        beta: The first :math:`\beta`.
+        increment: The factor by which it grows, at least 1.
+        decrement: The factor by which it shrinks, at most 1.
+        samples_mc_kl: The number of draws for a divergence that has no closed form.
+        **options: The other arguments of :class:`PPOLoss`.
+
+    Keys:
+        As for :class:`PPOLoss`. It also reads the parameters of :math:`\mu` that the actor stored,
+        such as ``"loc"`` and ``"scale"``, and returns the mean divergence as ``"kl"``.
+
+    Examples:
+        The policy has gone from (1/2, 1/2) to (1/4, 3/4), so the divergence is ½ log(4/3).
+
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> from torchrl_modules_ref import modules
+        >>> from torchrl_modules_ref.objectives import KLPENPPOLoss
+        >>> network = modules.SafeModule(torch.log, ["odds"], ["logits"])
+        >>> kind = torch.distributions.Categorical
+        >>> actor = modules.ProbabilisticActor(network, ["logits"], distribution_class=kind)
+        >>> data = TensorDict(odds=[1.0, 3.0], logits=[0.0, 0.0], action=1, advantage=[2.0])
+        >>> data["action_log_prob"] = torch.tensor(0.5).log()
+        >>> loss = KLPENPPOLoss(actor, beta=10.0, increment=3)
+        >>> out = loss(data)
+        >>> out["kl"], out["loss_objective"]  # -1.5 * 2 + 10 * 0.14384
+        (tensor(0.1438), tensor(-1.5616))
+        >>> loss.beta
+        tensor(30.)
+        >>> loss.reset()
+        >>> loss.beta
+        tensor(10.)
+    """
+
+    beta: Tensor
+    dtarg: Tensor
+
+    def __init__(
+        self,
+        actor_network: nn.Module | None = None,
+        critic_network: nn.Module | None = None,
+        *,
+        dtarg: float = 0.01,
+        beta: float = 1.0,
+        increment: float = 2,
+        decrement: float = 0.5,
+        samples_mc_kl: int = 1,
+        **options: Any,
+    ) -> None:
+        super().__init__(actor_network, critic_network, **options)
+        if not (dtarg > 0 and beta > 0 and 0 < decrement <= 1 <= increment):
+            raise ValueError(
+                "dtarg and beta must be positive, and 0 < decrement <= 1 <= increment. Got "
+                f"{dtarg=}, {beta=}, {decrement=} and {increment=}."
+            )
+        self.increment, self.decrement, self._first_beta = increment, decrement, float(beta)
+        self.samples_mc_kl = check_positive_int("samples_mc_kl", samples_mc_kl)
+        self._add_coefficient("dtarg", dtarg)
+        self._add_coefficient("beta", beta, torch.float32)  # compiled code cannot write a float64
+        self._stored = flat_keys(*(list(m.in_keys) for m in samplers(actor_network)))
+        first, *others = self.out_keys
+        self.out_keys = [first, "kl", *others]
+
+    @property
+    def in_keys(self) -> list[NestedKey]:
+        """The keys that the loss reads."""
+        return flat_keys(super().in_keys, [] if self.delay_actor else self._stored)
+
+    def reset(self) -> None:
+        """Gives β its first value again."""
+        self.beta.fill_(self._first_beta)
+
+    def _gain(self, steps: TensorDictBase, scores: Scores) -> tuple[Tensor, dict[str, Tensor]]:
+        old = scores.target if self.delay_actor else self._acting_policy(steps)
+        kl = divergence(old, scores.policy, self.samples_mc_kl)
+        # The backward pass needs this call's β, so it gets a tensor of its own.
+        gain = scores.log_ratio.exp() * scores.advantage - self.beta.clone() * kl
+        mean, beta = self._average(kl, steps), self.beta
+        shrunk = torch.where(mean < self.dtarg / 1.5, beta * self.decrement, beta)
+        adapted = torch.where(mean > self.dtarg * 1.5, beta * self.increment, shrunk)
+        beta.copy_(adapted.clamp(1e-12, 1e12))  # it would never come back from 0 or infinity
+        return gain, {"kl": mean}
+
+    def _acting_policy(self, steps: TensorDictBase) -> Any:
+        for key in self._stored:
+            require(steps, key, self, "Keep the parameters that the actor wrote when it acted.")
+        return self.actor_network.build_dist_from_params(steps.select(*self._stored).detach())

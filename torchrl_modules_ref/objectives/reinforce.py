@@ -1,0 +1,81 @@
+"""REINFORCE with a learned baseline."""
+
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+from torchrl_modules_ref.objectives._calls import takes_tensors
+from torchrl_modules_ref.objectives._on_policy import PolicyGradient
+from torchrl_modules_ref.objectives.common import LossModule
+
+
+class ReinforceLoss(PolicyGradient, LossModule):
+    r"""REINFORCE (Williams, 1992), with a critic as its baseline.
+
+    .. math:: L_\pi = -A \log \pi(a \mid s), \qquad L_V = \ell\big(V(s), y\big)
+
+    The advantage :math:`A` and the value target :math:`y` carry no gradient. If the batch has no
+    advantage, the loss's estimator computes both, and the batch must then hold trajectories.
+
+    Args:
+        actor_network: A probabilistic actor.
+        critic_network: A critic of a state.
+        delay_value: Whether the loss's estimator takes the next values from a target critic.
+        loss_critic_type: The distance :math:`\ell`: ``"l1"``, ``"l2"`` or ``"smooth_l1"``.
+        separate_losses: Whether only the actor's loss trains a trunk that the networks share.
+        functional: A speed hint without effect: the networks are called directly.
+        reduction: ``"mean"`` (the default), ``"sum"`` or ``"none"``.
+        clip_value: How far :math:`V(s)` may move from the stored ``"state_value"`` and still gain.
+
+    Keys:
+        Reads the networks' inputs, ``"action"``, and ``"advantage"`` and ``"value_target"``
+        (``[*batch, 1]``) or else the estimator's inputs. Writes nothing. Returns ``"loss_actor"``,
+        ``"loss_value"`` and, with ``clip_value``, ``"value_clip_fraction"``.
+
+    Examples:
+        The action has probability 1/4, and the critic says 2 where the target is 5.
+
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> from torchrl_modules_ref import modules
+        >>> from torchrl_modules_ref.objectives import ReinforceLoss
+        >>> network = modules.SafeModule(torch.log, ["odds"], ["logits"])
+        >>> kind = torch.distributions.Categorical
+        >>> actor = modules.ProbabilisticActor(network, ["logits"], distribution_class=kind)
+        >>> critic = modules.ValueOperator(torch.clone, ["worth"])
+        >>> data = TensorDict(odds=[1.0, 3.0], worth=[2.0], action=0, value_target=[5.0])
+        >>> data["advantage"] = torch.tensor([3.0], requires_grad=True)
+        >>> out = ReinforceLoss(actor, critic, loss_critic_type="l2")(data)
+        >>> out["loss_actor"], -3 * torch.tensor(1 / 4).log()  # no gradient through the advantage
+        (tensor(4.1589), tensor(4.1589))
+        >>> out["loss_value"].item(), (2 - 5) ** 2
+        (9.0, 9)
+    """
+
+    def __init__(
+        self,
+        actor_network: nn.Module,
+        critic_network: nn.Module | None = None,
+        *,
+        delay_value: bool = False,
+        loss_critic_type: str = "smooth_l1",
+        separate_losses: bool = False,
+        functional: bool = True,
+        reduction: str | None = None,
+        clip_value: float | None = None,
+    ) -> None:
+        super().__init__()
+        self._add_actor(actor_network, reduction, loss_critic_type, delayed=False)
+        figures = self._add_critic(critic_network, separate_losses, clip_value, delay_value)
+        self.out_keys = ["loss_actor", "loss_value", *figures]
+
+    @takes_tensors
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Computes both terms."""
+        steps, _, log_prob = self._scored(tensordict)
+        terms = {"loss_actor": -self._reduce(self._advantage(steps, log_prob) * log_prob, steps)}
+        terms.update(self._critic_terms("loss_value", steps, *self.loss_critic(steps)))
+        return self._outputs(terms, steps)
+
+    def loss_critic(self, tensordict: TensorDictBase) -> tuple[Tensor, Tensor | None]:
+        """Returns the critic's loss for each step, and the share of clipped values or ``None``."""
+        return self._critic_errors(tensordict)[:2]
