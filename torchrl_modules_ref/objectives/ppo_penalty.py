@@ -11,6 +11,15 @@ from torchrl_modules_ref.objectives._likelihoods import divergence, flat_keys, s
 from torchrl_modules_ref.objectives.ppo import PPOLoss, Scores
 
 
+@torch.library.custom_op("torchrl_modules_ref::snapshot", mutates_args=())
+def _snapshot(x: Tensor) -> Tensor:
+    """Copies a tensor. A compiled backward pass would redo a ``clone``, after ``x`` has changed."""
+    return x.clone()
+
+
+_snapshot.register_fake(lambda x: torch.empty_like(x))
+
+
 class KLPENPPOLoss(PPOLoss):
     r"""PPO with an adaptive penalty on the divergence (Schulman et al., 2017).
 
@@ -99,8 +108,8 @@ class KLPENPPOLoss(PPOLoss):
     def _gain(self, steps: TensorDictBase, scores: Scores) -> tuple[Tensor, dict[str, Tensor]]:
         old = scores.target if self.delay_actor else self._acting_policy(steps)
         kl = divergence(old, scores.policy, self.samples_mc_kl)
-        # The backward pass needs this call's β, so it gets a tensor of its own.
-        gain = scores.log_ratio.exp() * scores.advantage - self.beta.clone() * kl
+        used = _snapshot(self.beta) if torch.compiler.is_compiling() else self.beta.clone()
+        gain = scores.log_ratio.exp() * scores.advantage - used * kl
         mean, beta = self._average(kl, steps), self.beta
         shrunk = torch.where(mean < self.dtarg / 1.5, beta * self.decrement, beta)
         adapted = torch.where(mean > self.dtarg * 1.5, beta * self.increment, shrunk)
