@@ -1,6 +1,7 @@
 """Losses, and the updaters of their target networks."""
 
 from torchrl_modules_ref.objectives._reduction import distance_loss
+from torchrl_modules_ref.objectives.a2c import A2CLoss
 from torchrl_modules_ref.objectives.common import LossModule
 from torchrl_modules_ref.objectives.cql import CQLLoss
 from torchrl_modules_ref.objectives.crossq import CrossQLoss
@@ -12,8 +13,12 @@ from torchrl_modules_ref.objectives.dqn import DQNLoss
 from torchrl_modules_ref.objectives.holding_out import hold_out_net, hold_out_params
 from torchrl_modules_ref.objectives.iql import DiscreteIQLLoss, IQLLoss
 from torchrl_modules_ref.objectives.optimizers import group_optimizers
+from torchrl_modules_ref.objectives.ppo import PPOLoss
+from torchrl_modules_ref.objectives.ppo_clip import ClipPPOLoss
+from torchrl_modules_ref.objectives.ppo_penalty import KLPENPPOLoss
 from torchrl_modules_ref.objectives.qmixer import QMixerLoss
 from torchrl_modules_ref.objectives.redq import REDQLoss
+from torchrl_modules_ref.objectives.reinforce import ReinforceLoss
 from torchrl_modules_ref.objectives.sac import SACLoss
 from torchrl_modules_ref.objectives.targets import HardUpdate, SoftUpdate, TargetNetUpdater
 from torchrl_modules_ref.objectives.td3 import TD3Loss
@@ -23,7 +28,9 @@ from torchrl_modules_ref.objectives.value.choice import ValueEstimators, default
 from torchrl_modules_ref.objectives.value.next_state import next_state_value
 
 __all__ = [
+    "A2CLoss",
     "CQLLoss",
+    "ClipPPOLoss",
     "CrossQLoss",
     "DDPGLoss",
     "DQNLoss",
@@ -33,9 +40,12 @@ __all__ = [
     "DistributionalDQNLoss",
     "HardUpdate",
     "IQLLoss",
+    "KLPENPPOLoss",
     "LossModule",
+    "PPOLoss",
     "QMixerLoss",
     "REDQLoss",
+    "ReinforceLoss",
     "SACLoss",
     "SoftUpdate",
     "TD3BCLoss",

@@ -3,5 +3,13 @@
 from torchrl_modules_ref.objectives.value.base import ValueEstimatorBase
 from torchrl_modules_ref.objectives.value.gae import GAE
 from torchrl_modules_ref.objectives.value.td import TD0Estimator, TD1Estimator, TDLambdaEstimator
+from torchrl_modules_ref.objectives.value.vtrace import VTrace
 
-__all__ = ["GAE", "TD0Estimator", "TD1Estimator", "TDLambdaEstimator", "ValueEstimatorBase"]
+__all__ = [
+    "GAE",
+    "TD0Estimator",
+    "TD1Estimator",
+    "TDLambdaEstimator",
+    "VTrace",
+    "ValueEstimatorBase",
+]
