@@ -7,12 +7,23 @@ import torch
 from tensordict import TensorDict
 from torch import nn
 
+from tests import steps
 from tests.contract.rules import public_subclasses
-from tests.steps import assert_same, random_steps
-from torchrl_modules_ref.modules import ValueOperator
+from tests.steps import assert_same
+from torchrl_modules_ref.modules import ProbabilisticActor, SafeModule, ValueOperator
 from torchrl_modules_ref.objectives.value import GAE, TD0Estimator, ValueEstimatorBase
 
 close = torch.testing.assert_close
+
+
+def random_steps(*batch, **options):
+    """Steps of the uniform policy."""
+    log_prob = torch.full(batch, 0.25).log()
+    return steps.random_steps(*batch, **options).set("action_log_prob", log_prob)
+
+
+def uniform(observation):
+    return observation.new_zeros(*observation.shape[:-1], 4)
 
 
 @pytest.fixture
@@ -25,11 +36,18 @@ def make(request, critic):
     defaults = {"gamma": 0.9, "value_network": critic}
     if "lmbda" in inspect.signature(request.param.__init__).parameters:
         defaults["lmbda"] = 0.8
+    if "actor_network" in inspect.signature(request.param.__init__).parameters:
+        defaults["actor_network"] = ProbabilisticActor(
+            SafeModule(uniform, ["observation"], ["logits"]),
+            ["logits"],
+            distribution_class=torch.distributions.Categorical,
+        )
     return lambda **options: request.param(**defaults | options)
 
 
 def test_writes_only_the_documented_keys(make):
     data = random_steps(2, 5)
+    data["next", "observation"][:, :-1] = data["observation"][:, 1:]
     out = make()(data.clone())
     written = ["advantage", "value_target", "state_value", ("next", "state_value")]
     assert_same(out.exclude(*written), data)
@@ -54,7 +72,7 @@ def test_set_keys(make):
 
 def test_keyword_call_keeps_time_where_every_width_is_one(make):
     data, estimator = random_steps(2, 5, observations=1), make(value_network=ValueOperator(abs))
-    advantage, _ = estimator(**data.exclude("action").flatten_keys("_").to_dict())
+    advantage, _ = estimator(**data.select(*estimator.in_keys).flatten_keys("_").to_dict())
     close(advantage, estimator(data)["advantage"])
 
 
