@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 from tests.objectives.cases import call
 from tests.objectives.cases.dreamer import CASES, LATENTS, later
+from tests.parity import test_loss_cases
 from tests.parity.packages import OURS as rl
 from tests.parity.packages import THEIRS
 
@@ -128,6 +129,12 @@ def test_the_returns_and_their_gradient_are_the_papers():
     (out["loss_actor"] + expected).backward()
     assert_close(loss.actor_model.module.weight.grad[0, 0], weight.grad)
     assert loss.value_model.module.weight.grad is None
+
+
+@pytest.mark.parametrize("options", [{"imagination_horizon": 3}, {"discount_loss": False}])
+def test_one_step_returns_give_torchrls_loss_and_gradients(options):
+    case, options = CASES["DreamerActorLoss"], options | {"estimator": "TD0"}
+    test_loss_cases.test_terms_priorities_and_gradients(case, options, None)
 
 
 def test_torchrl_ignores_lambda():

@@ -120,7 +120,9 @@ def test_a_transformer_learns_the_action_that_its_return_asks_for(informed):
 @pytest.mark.parametrize("fixed", [False, True])
 def test_the_online_loss_holds_the_entropy_at_its_target(fixed):
     actor, s = gaussian(), torch.linspace(-1, 1, 256)[:, None]
-    loss = rl.OnlineDTLoss(actor, alpha_init=0.1, fixed_alpha=fixed, target_entropy=0.2)
+    loss = rl.OnlineDTLoss(
+        actor, alpha_init=0.1, min_alpha=0.1, fixed_alpha=fixed, target_entropy=0.2
+    )
     data = TensorDict(observation=s, action=s + 0.2 * torch.randn_like(s), batch_size=[256])
     for rate in (0.05, 0.02, 0.01):
         fit(loss, lambda: data, 80, rate)

@@ -63,7 +63,7 @@ def model_loss(n, recurrent=False, **options):
     return terms_only(loss)
 
 
-def actor_loss(n, **options):
+def actor_loss(n, estimator="TDLambda", **options):
     module, keys = n.p.SafeModule, [*LATENTS, "action"]
     prior = module(n.p.RSSMPrior(n.spec, 4, 4, 3, action_dim=2), keys, ["_", "_", *LATENTS])
     model = n.p.WorldModelWrapper(prior, module(n.mlp(7, 1), LATENTS, ["reward"]))
@@ -77,7 +77,7 @@ def actor_loss(n, **options):
     actor = n.probabilistic(network, ["loc", "scale"], n.p.IndependentNormal, None)
     critic = n.p.ValueOperator(n.mlp(7, 1), LATENTS)
     loss = n.p.DreamerActorLoss(actor, critic, env, **{"imagination_horizon": 2} | options)
-    loss.make_value_estimator(gamma=0.7, lmbda=1e-7)  # TorchRL's returns are always λ = 0's
+    loss.make_value_estimator(n.p.ValueEstimators[estimator], gamma=0.7)
     if n.p is not OURS:  # its prior takes one batch dimension
         loss.register_forward_pre_hook(lambda _, inputs: inputs[0].reshape(-1))
     return terms_only(loss)
@@ -120,8 +120,7 @@ CASES = {
         {"loss_actor": {"actor_model"}},
         latents,
         writes=(),
-        options=[{"discount_loss": False}, {"imagination_horizon": 3}],
-        differs=UNMASKED,
+        differs={"state": "TorchRL's λ-returns are one-step returns"},
     ),
     "DreamerValueLoss": LossCase(
         lambda n, **options: terms_only(
