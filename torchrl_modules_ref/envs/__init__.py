@@ -9,6 +9,7 @@ from torchrl_modules_ref.envs.checking import check_env_specs, make_composite_fr
 from torchrl_modules_ref.envs.mdp import step_mdp
 from torchrl_modules_ref.envs.simulators.chess import ChessEnv
 from torchrl_modules_ref.envs.simulators.dm_control import DMControlEnv
+from torchrl_modules_ref.envs.simulators.dreamer import DreamerEnv
 from torchrl_modules_ref.envs.simulators.gym import GymEnv, GymWrapper
 from torchrl_modules_ref.envs.simulators.model_based import ModelBasedEnvBase
 from torchrl_modules_ref.envs.simulators.pendulum import PendulumEnv
@@ -58,6 +59,7 @@ __all__ = [
     "Compose",
     "DMControlEnv",
     "DoubleToFloat",
+    "DreamerEnv",
     "EnvBase",
     "EnvCreator",
     "ExcludeTransform",

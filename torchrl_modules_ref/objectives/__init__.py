@@ -2,14 +2,19 @@
 
 from torchrl_modules_ref.objectives._reduction import distance_loss
 from torchrl_modules_ref.objectives.a2c import A2CLoss
+from torchrl_modules_ref.objectives.bc import BCLoss
 from torchrl_modules_ref.objectives.common import LossModule
 from torchrl_modules_ref.objectives.cql import CQLLoss
 from torchrl_modules_ref.objectives.crossq import CrossQLoss
 from torchrl_modules_ref.objectives.ddpg import DDPGLoss
+from torchrl_modules_ref.objectives.decision_transformer import DTLoss, OnlineDTLoss
 from torchrl_modules_ref.objectives.discrete_cql import DiscreteCQLLoss
 from torchrl_modules_ref.objectives.discrete_sac import DiscreteSACLoss
 from torchrl_modules_ref.objectives.distributional_dqn import DistributionalDQNLoss
 from torchrl_modules_ref.objectives.dqn import DQNLoss
+from torchrl_modules_ref.objectives.dreamer import DreamerActorLoss, DreamerValueLoss
+from torchrl_modules_ref.objectives.dreamer_model import DreamerModelLoss
+from torchrl_modules_ref.objectives.gail import GAILLoss
 from torchrl_modules_ref.objectives.holding_out import hold_out_net, hold_out_params
 from torchrl_modules_ref.objectives.iql import DiscreteIQLLoss, IQLLoss
 from torchrl_modules_ref.objectives.optimizers import group_optimizers
@@ -29,19 +34,26 @@ from torchrl_modules_ref.objectives.value.next_state import next_state_value
 
 __all__ = [
     "A2CLoss",
+    "BCLoss",
     "CQLLoss",
     "ClipPPOLoss",
     "CrossQLoss",
     "DDPGLoss",
     "DQNLoss",
+    "DTLoss",
     "DiscreteCQLLoss",
     "DiscreteIQLLoss",
     "DiscreteSACLoss",
     "DistributionalDQNLoss",
+    "DreamerActorLoss",
+    "DreamerModelLoss",
+    "DreamerValueLoss",
+    "GAILLoss",
     "HardUpdate",
     "IQLLoss",
     "KLPENPPOLoss",
     "LossModule",
+    "OnlineDTLoss",
     "PPOLoss",
     "QMixerLoss",
     "REDQLoss",
