@@ -46,7 +46,9 @@ def test_each_term_reaches_its_own_parameters_and_no_others(case):
     assert set(loss.out_keys) <= set(out.keys()) <= {*loss.out_keys, *case.writes}
     assert {key for key, value in out.items() if value.requires_grad} == set(case.reaches)
     for term, owners in case.reaches.items():
-        expected = {name for name, _ in loss.named_parameters() if owner(name) in owners}
+        parts = tuple(f"{path}." for path in owners)  # an owner may be a part of a network
+        names = [name for name, _ in loss.named_parameters()]
+        expected = {name for name in names if owner(name) in owners or name.startswith(parts)}
         assert set(gradients(out[term].sum(), loss)) == expected != set(), term
 
 

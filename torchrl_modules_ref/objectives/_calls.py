@@ -43,7 +43,10 @@ def takes_tensors(forward: Method) -> Method:
             if (name := "_".join(key_path(key))) in kwargs:
                 entries[key] = kwargs.pop(name)
         batch_dims = min((x.ndim - (x.shape[-1:] == (1,)) for x in entries.values()), default=0)
+        # Where all have one shape, such as an observation and an action, its end is their width.
+        batch_dims = min(batch_dims, max([1, *(x.ndim for x in entries.values())]) - 1)
         out = forward(self, TensorDict(entries).auto_batch_size_(batch_dims), **kwargs)
+        out = out[0] if isinstance(out, tuple) else out  # Dreamer's losses return their data too
         values = tuple(out[key] for key in self.out_keys)
         return values[0] if len(values) == 1 else values
 
