@@ -8,7 +8,7 @@ from tensordict.nn import CompositeDistribution, TensorDictSequential
 from torch import nn
 from torch.testing import assert_close
 
-from tests.objectives.cases import call, gradients, total
+from tests.objectives.cases import call, gathered, gradients, total
 from tests.objectives.cases.offline import CASES
 from tests.objectives.networks import FixedNoise, Networks, continuous_steps
 from tests.parity.packages import OURS as P
@@ -275,3 +275,15 @@ def test_bad_data_and_networks_are_named():
         CASES["CQLLoss Lagrangian"].build().alpha_prime_loss(steps)
     with pytest.raises(RuntimeError, match="with_lagrange=True"):
         CASES["CQLLoss"].build().alpha_prime_loss(steps)
+
+
+def test_only_the_actors_terms_train_cqls_shared_trunk():
+    case = gathered()["CQLLoss"]
+    loss = case.build(trunk=True)
+    out, weight = loss(case.steps(4, 6)), loss._trunks[0].module.weight
+    reached = {
+        term: torch.autograd.grad(out[term], weight, allow_unused=True, retain_graph=True)[0]
+        is not None
+        for term in ("loss_actor", "loss_qvalue", "loss_cql")
+    }
+    assert reached == {"loss_actor": True, "loss_qvalue": False, "loss_cql": False}

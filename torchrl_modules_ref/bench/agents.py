@@ -92,6 +92,7 @@ def make_loss(side: Side, algorithm: str, shared: bool, noiseless: bool = False)
         if key.endswith((".weight", ".bias")):
             shape = tensor.shape[-2:] if key.endswith("weight") else tensor.shape[-1:]
             values = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+            tensor = tensor[0] if tensor.stride(0) == 0 else tensor  # one trunk for an ensemble
             tensor.copy_(values * (1 / math.sqrt(3 * shape[-1]) if len(shape) == 2 else 0.05))
     loss = loss.to(side.device)
     if algorithm not in ON_POLICY:

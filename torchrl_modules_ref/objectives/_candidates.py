@@ -13,7 +13,7 @@ from torchrl_modules_ref._core.checks import require
 from torchrl_modules_ref._core.keys import key_path
 from torchrl_modules_ref.data import Bounded, Composite, TensorSpec
 from torchrl_modules_ref.objectives._actions import log_prob
-from torchrl_modules_ref.objectives._evaluation import evaluate
+from torchrl_modules_ref.objectives._evaluation import Inert, evaluate
 from torchrl_modules_ref.objectives._trunks import chain
 
 Candidates = dict[NestedKey, Tensor]
@@ -58,6 +58,11 @@ class UniformActions(nn.Module):
         return actions, density
 
 
+def on_fixed_trunk(critic: Any, loss: Any) -> Any:
+    """Returns what to evaluate, so that a trunk shared with the actor gets no gradient."""
+    return Inert(critic) if chain(critic)[0] is chain(loss.actor_network)[0] else critic
+
+
 def values_of(
     critic: Any,
     states: TensorDictBase,
@@ -73,6 +78,7 @@ def values_of(
     before the first to read the action are not run again.
     """
     links, count = chain(critic), len(next(iter(actions.values())))
+    fixed = on_fixed_trunk(critic, reader)
     groups = [key_path(k)[:i] for k in actions for i in range(1, len(key_path(k)) + 1)]
     acting = [any(key_path(k) in groups for k in link.in_keys) for link in links]
     start = acting.index(True) if any(acting) else 0
@@ -82,12 +88,13 @@ def values_of(
     reads = [k for link in links[start:] for k in link.in_keys]
     if "is_init" in reads:  # a memory that sees the actions needs each sequence of them alone
         rows = [states.copy().update({k: x[i] for k, x in actions.items()}) for i in range(count)]
-        return torch.stack([evaluate(critic, x, reader, at_next=at_next).get(key) for x in rows])
+        return torch.stack([evaluate(fixed, x, reader, at_next=at_next).get(key) for x in rows])
     inputs = outputs.select(*(k for k in reads if k in earlier and k not in actions), strict=False)
     inputs = inputs.expand(count, *states.shape).update(actions)
     # Convolutions and batch norms take no further batch dimension.
     inputs = inputs.reshape(-1, *states.shape[1:])
     for link in links[start:]:
         inputs = link(inputs)
+        inputs = inputs.detach() if link is links[0] and fixed is not critic else inputs
     values = require(inputs, key, reader)
     return values.unflatten(0, (count, -1)) if states.ndim else values

@@ -104,7 +104,7 @@ def next_states(
 
 
 class Inert:
-    """Marks a network whose weights' gradients the caller will drop, so its trunk needs no graph."""
+    """Marks a network whose trunk is to get no gradient, and so needs no graph."""
 
     def __init__(self, network: Any) -> None:
         self.network = network

@@ -79,5 +79,6 @@ def _outputs(trunk: Any, data: TensorDictBase, is_shared: bool, held_out: bool) 
         # Scripts call backward() on each term in turn, and the first would free the trunk's graph.
         weights = [weight for weight in trunk.parameters() if weight.requires_grad]
         outputs = {key: only_to(x, weights, reusable=True) for key, x in outputs.items()}
-    thread_modes.trunk_outputs.append((trunk, inputs, serves_learners, trunk.training, outputs))
+    if learns or is_shared:
+        thread_modes.trunk_outputs.append((trunk, inputs, serves_learners, trunk.training, outputs))
     return outputs

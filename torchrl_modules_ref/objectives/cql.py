@@ -13,10 +13,15 @@ from torchrl_modules_ref._core.keys import STEP_KEYS
 from torchrl_modules_ref.data import TensorSpec
 from torchrl_modules_ref.objectives._actions import check_probabilistic, one_each, with_action
 from torchrl_modules_ref.objectives._calls import takes_tensors
-from torchrl_modules_ref.objectives._candidates import UniformActions, from_policy, values_of
+from torchrl_modules_ref.objectives._candidates import (
+    UniformActions,
+    from_policy,
+    on_fixed_trunk,
+    values_of,
+)
 from torchrl_modules_ref.objectives._evaluation import distribution, evaluate
+from torchrl_modules_ref.objectives._imitation import log_likelihood
 from torchrl_modules_ref.objectives._once import once
-from torchrl_modules_ref.objectives._stored_actions import stored_log_prob
 from torchrl_modules_ref.objectives._temperature import TemperedLoss
 from torchrl_modules_ref.objectives.value.choice import TD_ESTIMATORS
 
@@ -45,6 +50,8 @@ class CQLLoss(TemperedLoss):
 
         L_\text{CQL} = \alpha' \sum_i (G_i - \tau), \qquad
         L_{\alpha'} = -\tfrac12 \alpha' \sum_i (G_i - \tau)
+
+    A trunk that the critics share with the actor learns from the actor's terms only.
 
     Args:
         actor_network: A probabilistic actor whose samples are differentiable.
@@ -231,7 +238,7 @@ class CQLLoss(TemperedLoss):
     def actor_bc_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """Returns the cloning loss, and the stored actions' mean ``"bc_log_prob"``."""
         policy, _, log_prob = self._acting(tensordict)
-        stored = stored_log_prob(policy, tensordict, self.tensor_keys.action, self)
+        stored = log_likelihood(policy, tensordict, self.tensor_keys.action, self)
         loss = self._reduce(self.alpha * log_prob - stored, tensordict)
         return loss, {"bc_log_prob": self._average(stored, tensordict)}
 
@@ -318,7 +325,9 @@ class CQLLoss(TemperedLoss):
 
         def compute() -> Any:
             critics = [self._modules[name] for name in self._members["qvalue_network"]]
-            outputs = [evaluate(critic, tensordict, self) for critic in critics]
+            outputs = [
+                evaluate(on_fixed_trunk(critic, self), tensordict, self) for critic in critics
+            ]
             key = self.tensor_keys.state_action_value
             return torch.stack([require(x, key, self) for x in outputs]), outputs
 

@@ -7,13 +7,13 @@ from torch import Tensor, nn
 
 from torchrl_modules_ref._core.checks import require
 from torchrl_modules_ref._core.keys import STEP_KEYS
-from torchrl_modules_ref.modules import QValueActor, QValueModule
-from torchrl_modules_ref.modules.policies.action_spaces import action_space_of
+from torchrl_modules_ref.modules import QValueActor
 from torchrl_modules_ref.objectives._actions import value_of
 from torchrl_modules_ref.objectives._calls import takes_tensors
 from torchrl_modules_ref.objectives._evaluation import evaluate
 from torchrl_modules_ref.objectives._once import once
 from torchrl_modules_ref.objectives.common import LossModule
+from torchrl_modules_ref.objectives.dqn import greedy_head
 from torchrl_modules_ref.objectives.value.choice import TD_ESTIMATORS
 
 
@@ -94,13 +94,8 @@ class DiscreteCQLLoss(LossModule):
         self._configure(reduction, use_prioritized_weights, loss_function)
         if not isinstance(value_network, TensorDictModuleBase):
             value_network = QValueActor(value_network, action_space=action_space)
-        heads = [m for m in value_network.modules() if isinstance(m, QValueModule)]
-        head = heads[-1] if heads else value_network
-        own_space = getattr(head, "action_space", None)
-        self.action_space = action_space_of(action_space or own_space)
-        if own_space not in (None, self.action_space):
-            raise ValueError(f"action_space={action_space!r}, but the actor's is {own_space!r}.")
-        self._sizes = [int(n) for n in getattr(head, "var_nums", None) or ()]
+        head, self.action_space = greedy_head(value_network, action_space)
+        self._sizes = [int(n) for n in getattr(head or value_network, "var_nums", None) or ()]
         if self.action_space == "mult_one_hot" and not self._sizes:
             raise ValueError("action_space='mult_one_hot' needs an actor with var_nums.")
         self.delay_value = delay_value

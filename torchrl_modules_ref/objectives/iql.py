@@ -13,8 +13,8 @@ from torchrl_modules_ref.modules.policies.action_spaces import action_space_of
 from torchrl_modules_ref.objectives._actions import check_probabilistic, one_each, value_of
 from torchrl_modules_ref.objectives._calls import takes_tensors
 from torchrl_modules_ref.objectives._evaluation import distribution
+from torchrl_modules_ref.objectives._imitation import log_likelihood
 from torchrl_modules_ref.objectives._once import once
-from torchrl_modules_ref.objectives._stored_actions import stored_log_prob
 from torchrl_modules_ref.objectives.common import LossModule
 from torchrl_modules_ref.objectives.value.choice import TD_ESTIMATORS
 
@@ -188,7 +188,7 @@ class IQLLoss(LossModule):
     def _log_prob(self, tensordict: TensorDictBase) -> Tensor:
         def compute() -> Tensor:
             policy = distribution(self.actor_network, tensordict, self)
-            return stored_log_prob(policy, tensordict, self.tensor_keys.action, self)
+            return log_likelihood(policy, tensordict, self.tensor_keys.action, self)
 
         return once(self, "log-probability", tensordict, compute)
 

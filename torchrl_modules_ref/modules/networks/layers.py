@@ -48,12 +48,15 @@ _IN_PLACE: dict[Any, Callable[[Tensor], Tensor]] = {nn.Tanh: torch.tanh_, nn.ReL
 def through(layers: Collection[Any], x: Tensor) -> Tensor:
     """Runs layers in order. Plain linear layers are called as functions, and activated in place."""
     direct = not is_traced() and type(x) is Tensor and not _has_any_global_hook()
+    kinds = [type(layer) if direct and not has_hooks(layer) else None for layer in layers]
+    batch = None
+    if direct and x.ndim > 2 and all(kind is nn.Linear or kind in _IN_PLACE for kind in kinds):
+        batch, x = x.shape[:-1], x.flatten(0, -2)
     spare = False  # whether x is a new matrix that nothing else holds
-    for layer in layers:
-        kind = type(layer) if direct and not has_hooks(layer) else None
+    for layer, kind in zip(layers, kinds, strict=True):
         if kind is nn.Linear:
             x = nn.functional.linear(x, layer.weight, layer.bias)
             spare = x._base is None  # changing a view would cost the backward pass a copy
         else:
             x, spare = _IN_PLACE[kind](x) if spare and kind in _IN_PLACE else layer(x), False
-    return x
+    return x if batch is None else x.unflatten(0, batch)
