@@ -6,7 +6,7 @@ from tensordict.nn import TensorDictSequential
 from torch import nn
 from torch.testing import assert_close
 
-from tests.objectives.cases import call
+from tests.objectives.cases import call, gathered
 from tests.objectives.cases.dreamer import CASES, LATENTS, later
 from tests.parity import test_loss_cases
 from tests.parity.packages import OURS as rl
@@ -234,3 +234,12 @@ def test_shapes_that_would_broadcast_are_refused(name, key):
 def test_bad_options(name, option, value):
     with pytest.raises(ValueError, match=option):
         CASES[name].build(**{option: value})
+
+
+def test_the_recurrent_model_compiles_whole(monkeypatch):
+    # Compiled code drops the prior's unused draw, which would shift the random stream.
+    monkeypatch.setattr(torch, "randn_like", lambda x: (50 * x.detach().mean() + x.detach()).sin())
+    case = gathered()["DreamerModelLoss"]
+    loss, steps = case.build(recurrent=True, free_nats=0.0), case.steps(3, 2)
+    compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(steps).to_dict(), loss(steps).to_dict())
