@@ -369,3 +369,13 @@ def test_discrete_sac_refuses_a_continuous_actor():
     loss = p.DiscreteSACLoss(Networks(p).gaussian(), critic, action_space="one_hot", num_actions=2)
     with pytest.raises(TypeError, match="needs a categorical distribution"):
         loss(continuous_steps(5))
+
+
+def test_crossq_accumulates_gradients_over_two_calls():
+    case = gathered()["CrossQLoss normalised"]
+    loss, steps = case.build(), case.steps(4, 6)
+    torch.manual_seed(0)
+    first = loss(steps.clone())["loss_actor"]
+    expected = gradients(first, loss)
+    loss(steps.clone())  # moves the running statistics
+    torch.testing.assert_close(gradients(first, loss), expected)

@@ -259,8 +259,12 @@ def test_a_bad_argument_is_named(name, options):
 
 def test_bad_data_and_networks_are_named():
     steps = random_steps(5)
-    with pytest.raises(ValueError, match=r"'action' has shape \[5, 1\], but the actor's"):
-        CASES["DiscreteIQLLoss"].build()(steps.set("action", steps["action"][:, None]))
+    loss, column = CASES["DiscreteIQLLoss"].build(), steps["action"][:, None]
+    torch.testing.assert_close(
+        loss(steps.clone().set("action", column)).to_dict(), loss(steps.clone()).to_dict()
+    )
+    with pytest.raises(ValueError, match=r"'action' is torch.int64 of shape \[5, 7\]"):
+        loss(steps.clone().set("action", column.expand(5, 7)))
     for loss in (
         P.CQLLoss(N.gaussian(), N.critic(2)),
         P.IQLLoss(N.gaussian(), N.critic(2), N.value()),

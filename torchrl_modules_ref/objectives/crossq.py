@@ -1,7 +1,10 @@
 """CrossQ: soft actor-critic with batch normalisation in place of target networks."""
 
+import contextlib
+import threading
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
@@ -24,6 +27,9 @@ from torchrl_modules_ref.objectives._soft import (
 from torchrl_modules_ref.objectives._temperature import TemperedLoss
 from torchrl_modules_ref.objectives.value.choice import TD_ESTIMATORS
 
+# A module's mode is not confined to a thread. A lock cannot be pickled, so it is kept outside.
+_LOCKS: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
+
 
 class CrossQLoss(TemperedLoss):
     r"""CrossQ (Bhatt et al., 2024): soft actor-critic without target networks.
@@ -37,7 +43,7 @@ class CrossQLoss(TemperedLoss):
         y = r + \gamma \big(\min_i Q_i(s', a') - \alpha \log \pi(a' \mid s')\big)
 
     The other terms are those of :class:`SACLoss`. During the actor's, the critics are in evaluation
-    mode, so threads should not share them.
+    mode. Threads that share a loss therefore take turns with the critics.
 
     Args:
         actor_network: A probabilistic actor whose samples are differentiable.
@@ -160,14 +166,15 @@ class CrossQLoss(TemperedLoss):
 
     def actor_loss(self, tensordict: TensorDictBase) -> Part:
         """Returns the actor's loss, and ``"log_prob"`` for :meth:`alpha_loss`."""
-        training = [layer for layer in self._critic_layers if layer.training]
-        try:
-            for layer in training:
-                layer.training = False
-            value, log_prob = soft_value(self, tensordict, self.actor_network, held_out=True)
-        finally:
-            for layer in training:
-                layer.training = True
+        with self._turn():
+            training = [layer for layer in self._critic_layers if layer.training]
+            try:
+                for layer in training:
+                    layer.training = False
+                value, log_prob = soft_value(self, tensordict, self.actor_network, held_out=True)
+            finally:
+                for layer in training:
+                    layer.training = True
         return self._reduce(-value, tensordict), {"log_prob": log_prob.detach()}
 
     def qvalue_loss(self, tensordict: TensorDictBase) -> Part:
@@ -175,7 +182,8 @@ class CrossQLoss(TemperedLoss):
         with torch.no_grad():
             states, log_prob = acted(self, self._next_states(tensordict), self.actor_network, True)
         key = self.tensor_keys.state_action_value
-        both = self._values("qvalue_network", self._joined(tensordict, states), key)
+        with self._turn():
+            both = self._values("qvalue_network", self._joined(tensordict, states), key)
         q, next_q = both.chunk(2, 1) if tensordict.ndim else both.unbind(1)
         next_value = one_each(key, next_q.detach(), log_prob).amin(0) - self.alpha * log_prob
         return fit_critics(self, tensordict, q, next_value.unsqueeze(-1))
@@ -184,6 +192,11 @@ class CrossQLoss(TemperedLoss):
         """Returns the temperature's loss, reduced with the mask and weights of ``tensordict``."""
         losses = super().alpha_loss(log_prob)
         return self._reduce(losses, TensorDict() if tensordict is None else tensordict)
+
+    def _turn(self) -> Any:
+        if torch.compiler.is_compiling():
+            return contextlib.nullcontext()
+        return _LOCKS.setdefault(self, threading.RLock())
 
     def _joined(self, now: TensorDictBase, later: TensorDictBase) -> TensorDictBase:
         """Puts the critics' inputs for both ends of the steps in a batch twice as long."""

@@ -90,7 +90,8 @@ class BatchRenorm1d(nn.Module):
                 f"{list(x.shape)}. Give it one batch dimension, and num_features entries after it."
             )
         if not self.training:
-            mean, var = self.running_mean, self.running_var
+            # Copies, because a batch in training mode may come before this one's backward pass.
+            mean, var = self.running_mean.clone(), self.running_var.clone()
             return torch.batch_norm(x, self.weight, self.bias, mean, var, False, 0, self.eps, True)
         count = x.numel() // self.num_features
         if count < 2:
