@@ -3,7 +3,15 @@
 import importlib
 from types import SimpleNamespace
 
-PATHS = ["data", "envs", "modules", "objectives", "objectives.value", "objectives.value.functional"]
+PATHS = [
+    "collectors",
+    "data",
+    "envs",
+    "modules",
+    "objectives",
+    "objectives.value",
+    "objectives.value.functional",
+]
 
 
 def _namespace(package):

@@ -1,6 +1,6 @@
 """Checks of arguments and tensordict entries, with errors that name the cause and the fix."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from numbers import Real
 from typing import Any
 
@@ -76,3 +76,20 @@ def check_layout_version(module: Any, metadata: dict[str, Any]) -> None:
             f"The state of {type(module).__name__} has layout version {metadata['version']}, and this "
             f"release reads up to {module._version}. Upgrade torchrl_modules_ref."
         )
+
+
+def check_format(saved: Any, name: str, version: int, source: str = "The state") -> None:
+    """Refuses stored data of another kind, or of a later release."""
+    if not (isinstance(saved, Mapping) and saved.get("format") == name):
+        raise ValueError(f"{source} is not that of a {name} of torchrl_modules_ref.")
+    if saved.get("version") not in range(1, version + 1):
+        raise ValueError(
+            f"{source} has version {saved.get('version')!r}, and this release reads up to {version}. "
+            "Upgrade torchrl_modules_ref."
+        )
+
+
+def check_timeout(timeout: float | None) -> float | None:
+    if timeout is not None and not timeout > 0:
+        raise ValueError(f"timeout must be a positive number of seconds or None, got {timeout}.")
+    return timeout

@@ -10,7 +10,7 @@ import signal
 import threading
 import time
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from multiprocessing import resource_tracker, util
 from multiprocessing.connection import Connection, wait
 from typing import Any
@@ -18,6 +18,8 @@ from typing import Any
 import cloudpickle
 import numpy as np
 import torch
+
+from torchrl_modules_ref._core.messages import Message, pack, receive, send, unpack
 
 # Importing torch and building a simulator may take much longer than any later call.
 STARTUP_SECONDS = 600.0
@@ -68,34 +70,46 @@ class Workers:
 
     def call(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
         """Runs a method in the workers whose numbers are given, all at once."""
+        with self._ending_on_failure(KeyboardInterrupt):
+            self.submit(method, arguments)
+            return self.results(arguments)
+
+    def submit(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> None:
+        """Starts a method in workers that have no result waiting."""
         if not self.close.still_active():
-            raise RuntimeError("The workers have been shut down. Make a new environment.")
-        requests = {i: _dumps((method, args)) for i, args in arguments.items()}
+            raise RuntimeError("The workers have been shut down. Make new ones.")
+        requests = {i: pack((method, args)) for i, args in arguments.items()}
         with self._ending_on_failure():
             for i, request in requests.items():
-                with contextlib.suppress(ConnectionError):  # a dead worker is reported below
-                    self._pipes[i].send_bytes(request)
-            replies = self._receive(requests, self.timeout)
+                with contextlib.suppress(ConnectionError):  # a dead worker is reported on receiving
+                    send(self._pipes[i], request)
+
+    def results(self, workers: Collection[int], wait_for_all: bool = True) -> dict[int, Any]:
+        """Returns the results of these workers, or of those that are the first to have one."""
+        with self._ending_on_failure():
+            replies = self._receive(workers, self.timeout, wait_for_all)
         return _results(replies)
 
     @contextlib.contextmanager
-    def _ending_on_failure(self) -> Any:
+    def _ending_on_failure(self, failure: type[BaseException] = BaseException) -> Any:
         try:
             yield
-        except BaseException:
+        except failure:
             for process in self._processes:
                 process.kill()
             self.close()
             raise
 
-    def _receive(self, workers: Any, timeout: float | None) -> dict[int, bytes]:
-        waiting, replies = {self._pipes[i]: i for i in workers}, {}
+    def _receive(
+        self, workers: Any, timeout: float | None, wait_for_all: bool = True
+    ) -> dict[int, Message]:
+        waiting, replies = {self._pipes[i]: i for i in workers}, dict[int, Message]()
         start = time.monotonic()
-        while waiting:
+        while waiting and (wait_for_all or not replies):
             ready: Any = wait(waiting, 0.2)
             for pipe in ready:
                 try:
-                    replies[waiting[pipe]] = pipe.recv_bytes()
+                    replies[waiting[pipe]] = receive(pipe)
                 except (EOFError, ConnectionError):
                     raise self._death(waiting[pipe]) from None
                 del waiting[pipe]
@@ -108,7 +122,7 @@ class Workers:
                         f"Worker {i} has not answered in {timeout:g} s. If it is only slow, raise "
                         f"timeout.\n{self._stack(i)}"
                     )
-        return {i: replies[i] for i in workers}
+        return {i: replies[i] for i in workers if i in replies}
 
     def _death(self, worker: int) -> RuntimeError:
         self._processes[worker].join(1)
@@ -129,17 +143,10 @@ class Workers:
         return text.decode(errors="replace")
 
 
-def _dumps(message: Any) -> bytes:
-    try:
-        return pickle.dumps(message)
-    except (pickle.PicklingError, AttributeError):  # a lambda, or a local class
-        return cloudpickle.dumps(message)
-
-
-def _results(replies: dict[int, bytes]) -> dict[int, Any]:
+def _results(replies: dict[int, Message]) -> dict[int, Any]:
     results = {}
     for worker, reply in replies.items():
-        failure, results[worker] = pickle.loads(reply)
+        failure, results[worker] = unpack(reply)
         if failure:
             raise RuntimeError(f"Worker {worker} raised an exception:\n\n{failure}")
     return results
@@ -149,9 +156,13 @@ def _stop(processes: list[Any], pipes: list[Any], stack_pipes: list[Any], patien
     try:
         for pipe in pipes:
             with contextlib.suppress(OSError):
-                pipe.send_bytes(b"")
+                send(pipe, (b"", []))
         deadline = time.monotonic() + patience
-        for process in processes:
+        for process, pipe in zip(processes, pipes, strict=True):
+            with contextlib.suppress(EOFError, OSError):  # a large reply would block its worker
+                while pipe in wait([pipe, process.sentinel], max(deadline - time.monotonic(), 0)):
+                    if not os.read(pipe.fileno(), 1 << 20):
+                        break
             process.join(max(deadline - time.monotonic(), 0))
     finally:
         for process in processes:
@@ -172,17 +183,17 @@ def _serve(payload: bytes, pipe: Connection, stack_pipe: Connection, threads: in
     try:
         served = pickle.loads(payload)()
     except Exception:
-        pipe.send_bytes(_dumps((traceback.format_exc(), None)))
+        send(pipe, pack((traceback.format_exc(), None)))
         return
     with contextlib.closing(served), contextlib.suppress(EOFError, ConnectionError):
-        pipe.send_bytes(_dumps((None, None)))
-        while request := pipe.recv_bytes():
+        send(pipe, pack((None, None)))
+        while (request := receive(pipe))[0]:
             try:
-                method, args = pickle.loads(request)
-                reply = _dumps((None, getattr(served, method)(*args)))
+                method, args = unpack(request)
+                reply = pack((None, getattr(served, method)(*args)))
             except Exception:
-                reply = _dumps((traceback.format_exc(), None))
-            pipe.send_bytes(reply)
+                reply = pack((traceback.format_exc(), None))
+            send(pipe, reply)
 
 
 def _die_with_parent() -> None:

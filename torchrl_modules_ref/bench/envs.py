@@ -14,23 +14,24 @@ STEPS = 1000
 SIMULATORS = {
     "CartPole": ("GymEnv", "CartPole-v1"),
     "cheetah-run": ("DMControlEnv", "cheetah", "run"),
+    "Pong": ("GymEnv", "ALE/Pong-v5"),
 }
 
 
 def workloads() -> Iterator[Workload]:
     for simulator, kind in itertools.product(
-        SIMULATORS, ("plain", "transformed", "serial", "parallel")
+        ("CartPole", "cheetah-run"), ("plain", "transformed", "serial", "parallel")
     ):
         yield Workload(f"{simulator}, {kind}", partial(_rollout, simulator, kind), _outline)
 
 
-def _make(side: Side, simulator: str) -> Any:
+def make_env(side: Side, simulator: str) -> Any:
     name, *arguments = SIMULATORS[simulator]
     return getattr(side.module("envs"), name)(*arguments)
 
 
 def _rollout(simulator: str, kind: str, side: Side) -> dict[str, Callable[[], Any]]:
-    envs, make = side.module("envs"), partial(_make, Side(side.package, side.device), simulator)
+    envs, make = side.module("envs"), partial(make_env, Side(side.package, side.device), simulator)
     if kind in ("serial", "parallel"):
         env = getattr(envs, f"{kind.title()}Env")(3, make)
     else:

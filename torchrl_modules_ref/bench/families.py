@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from torchrl_modules_ref._core.checks import check_choice, check_positive_int
-from torchrl_modules_ref.bench import envs, hashing, losses, policies, values
+from torchrl_modules_ref.bench import collectors, envs, hashing, losses, policies, replay, values
 from torchrl_modules_ref.bench.timing import interleaved, peak_bytes, thread_count
 from torchrl_modules_ref.bench.workload import Side, Workload
 
@@ -24,6 +24,9 @@ FAMILIES = {
     "hashing": hashing.workloads,
     "policies": policies.workloads,
     "losses": losses.workloads,
+    "replay": replay.workloads,
+    "replay_scaling": replay.scaling_workloads,
+    "collectors": collectors.workloads,
 }
 
 
@@ -117,9 +120,16 @@ def _run(
     with ExitStack() as cleanup:
         calls: dict[str, Callable[[], object]] = {}
         proofs: dict[str, object] = {}
+        failure = ""
         for package in packages:
             torch.default_generator.manual_seed(0)
-            variants = dict(workload.prepare(side := Side(package, device, cleanup)))
+            try:
+                variants = dict(workload.prepare(side := Side(package, device, cleanup)))
+            except RuntimeError as error:
+                if package != "torchrl":
+                    raise
+                failure = f"TorchRL raised {error!r}"
+                continue
             if package != "torchrl":
                 variants["ours"] = variants.pop("plain")
                 variants = {name: variants[name] for name in ("ours", "floor") if name in variants}
@@ -128,7 +138,6 @@ def _run(
         start = time.perf_counter()
         expected = workload.answer(calls["ours"]())
         first_call = time.perf_counter() - start
-        failure = ""
         for name in calls.keys() - {"ours", "floor"}:
             try:
                 answer = workload.answer(calls[name]())

@@ -29,12 +29,16 @@ def as_policy(env: Any, policy: Any, trust: bool, cast: bool) -> Policy:
     if not (trust or hasattr(policy, "out_keys")):
         policy = _on_observations(env, policy)
     weight = next(policy.parameters(), None) if isinstance(policy, nn.Module) else None
-    if not cast or weight is None:
-        return policy
+    return policy if not cast or weight is None else on_device(env, policy, weight.device)
+
+
+def on_device(env: Any, policy: Policy, device: torch.device) -> Policy:
+    """Returns a policy that moves each step to a device and back."""
     home = env.device or env.full_done_spec.values(True, True)[0].device
 
     def on_its_device(tensordict: TensorDictBase) -> TensorDictBase:
-        moved = policy(tensordict.to(weight.device)).to(home)
+        moved = tensordict.to(device)
+        moved = returned(policy(moved), moved).to(home)
         return moved if env.device else moved.clear_device_()
 
     return on_its_device
@@ -101,6 +105,15 @@ def playing(env: Any, actions: Iterable[Any]) -> Policy:
     return play
 
 
+def returned(acted: Any, given: TensorDictBase) -> TensorDictBase:
+    """Returns what a policy gave back, or its input if it wrote into that and gave nothing."""
+    if acted is None or acted is given:
+        return given
+    if not isinstance(acted, TensorDictBase):
+        raise TypeError(f"The policy must return its tensordict, got {type(acted).__name__}.")
+    return acted
+
+
 def run_steps(
     env: Any, start: TensorDictBase, policy: Policy, max_steps: int, stop: str, callback: Any
 ) -> Iterator[TensorDictBase]:
@@ -110,12 +123,7 @@ def run_steps(
         acted = policy(tensordict)
         if acted is EXHAUSTED:
             return
-        if acted is not None:
-            if not isinstance(acted, TensorDictBase):
-                raise TypeError(
-                    f"The policy must return its tensordict, got {type(acted).__name__}."
-                )
-            tensordict = acted
+        tensordict = returned(acted, tensordict)
         if waiting is None:
             step = env.step(tensordict)
         else:

@@ -112,6 +112,12 @@ class DreamerActorLoss(LossModule):
         """The keys that the loss reads."""
         return ["state", self.tensor_keys.belief]
 
+    @property
+    def _ddp_params_and_buffers_to_ignore(self) -> list[str]:
+        """DistributedDataParallel would wait for the world model's gradients, which never come."""
+        own = set(self.actor_model.parameters())
+        return [name for name, x in self.named_parameters(remove_duplicate=False) if x not in own]
+
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """Moves or casts the loss, and with it the critic and the environment."""
         self.value_model.to(*args, **kwargs)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torchrl_modules_ref._core.checks import check_positive_int
+from torchrl_modules_ref._core.checks import check_positive_int, check_timeout
 from torchrl_modules_ref._core.keys import key_path
 from torchrl_modules_ref._core.workers import Workers
 from torchrl_modules_ref.data.specs.base import Device
@@ -68,10 +68,7 @@ class ParallelEnv(BatchedEnv):
         timeout: float | None = 120.0,
     ) -> None:
         super().__init__()
-        if timeout is not None and not timeout > 0:
-            raise ValueError(
-                f"timeout must be a positive number of seconds or None, got {timeout}."
-            )
+        check_timeout(timeout)
         factories = member_factories(num_workers, create_env_fn, create_env_kwargs)
         self._workers = Workers(
             [partial(_RemoteMember, factory, i) for i, factory in enumerate(factories)],

@@ -1,0 +1,149 @@
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+from functools import partial
+
+import psutil
+import pytest
+import torch
+
+from tests.collectors.contract import Contract
+from tests.collectors.toys import Constant, Walk
+from torchrl_modules_ref.collectors import MultiAsyncCollector, MultiSyncCollector
+from torchrl_modules_ref.envs import PendulumEnv
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+# Forked workers start at once. The docstrings' examples spawn theirs.
+FORK = {"mp_start_method": "fork" if sys.platform == "linux" else None}
+both = pytest.mark.parametrize("cls", [MultiSyncCollector, MultiAsyncCollector])
+
+
+@pytest.fixture(autouse=True)
+def _nothing_is_left_running():
+    before = set(multiprocessing.active_children())
+    yield
+    assert set(multiprocessing.active_children()) <= before
+
+
+class TestSync(Contract):
+    build = staticmethod(partial(MultiSyncCollector, num_workers=2, **FORK))
+
+
+class TestAsync(Contract):
+    build = staticmethod(partial(MultiAsyncCollector, num_workers=2, **FORK))
+    in_step = False
+
+
+@pytest.mark.parametrize(("cat_results", "shape"), [(None, (2, 3)), (0, (6,)), (-1, (6,))])
+def test_how_the_parts_are_joined(cat_results, shape):
+    options = {"create_env_kwargs": [{"length": 1}, {"length": 9}], "cat_results": cat_results}
+    with MultiSyncCollector([Walk] * 2, frames_per_batch=6, **options, **FORK) as collector:
+        batch = collector.next()
+    assert batch.shape == shape
+    assert batch["next", "done"].flatten().tolist() == [True] * 3 + [False] * 3
+
+
+def test_copies_of_one_environment_do_not_repeat_each_other():
+    with MultiSyncCollector(PendulumEnv(), num_workers=2, frames_per_batch=2, **FORK) as collector:
+        assert len(collector.next()["th"].unique()) == 2
+
+
+def test_weights_go_only_where_and_when_they_are_sent():
+    def actions():
+        return collector.next()["action"].flatten().tolist()
+
+    policy = Constant(1.0)
+    with MultiSyncCollector([Walk] * 2, policy, frames_per_batch=2, **FORK) as collector:
+        policy.weight.data.fill_(2)
+        assert actions() == [1, 1]
+        collector.update_policy_weights_(worker_ids=1)
+        policy.weight.data.fill_(3)
+        assert actions() == [1, 2]
+        collector.update_policy_weights_(policy.state_dict())
+        assert actions() == [3, 3]
+    options = {"frames_per_batch": 1, "update_at_each_batch": True, **FORK}
+    with MultiSyncCollector([Walk], lambda td: policy(td), **options) as collector:
+        policy.weight.data.fill_(4)
+        assert actions() == [4]
+    with MultiSyncCollector(
+        [Walk], policy_factory=Constant, frames_per_batch=1, **FORK
+    ) as collector:
+        with pytest.raises(ValueError, match="pass the new weights"):
+            collector.update_policy_weights_()
+        collector.update_policy_weights_(policy)
+        assert actions() == [4]
+
+
+@both
+@pytest.mark.parametrize(
+    ("how", "text"),
+    [
+        ("raise", "ZeroDivisionError: the simulator broke"),
+        ("exit", "exit status 7"),
+        ("hang", "_step"),
+    ],
+)
+def test_a_failing_worker_is_named_and_ends_them_all(cls, how, text):
+    makers = [Walk, partial(Walk, fails_at=3, how=how)]
+    collector = cls(makers, frames_per_batch=2, total_frames=400, timeout=3, **FORK)
+    with pytest.raises((RuntimeError, TimeoutError), match=f"(?s)Worker 1 .*{text}"):
+        list(collector)
+    with pytest.raises(RuntimeError, match="shut down"):
+        collector.next()
+
+
+@both
+def test_a_worker_killed_between_batches(cls):
+    collector = cls([Walk] * 2, frames_per_batch=2, total_frames=4000, **FORK)
+    os.kill(collector.next()["pid"].flatten()[0].item(), signal.SIGKILL)
+    with pytest.raises(RuntimeError, match="exit status -9"):
+        list(collector)
+
+
+def test_large_batches_arrive_whole_and_do_not_block_a_shutdown():
+    collector = MultiAsyncCollector([partial(Walk, 9, width=10**6)] * 2, frames_per_batch=3, **FORK)
+    batch, processes = collector.next(), collector._runners._pool._processes
+    assert torch.equal(batch["noise"][1:], batch["next", "noise"][:-1])
+    assert batch["noise"].mean() == pytest.approx(0.5, abs=1e-2)
+    collector.shutdown()
+    assert [process.exitcode for process in processes] == [0, 0]
+
+
+ORPHANS = """
+import time
+from tests.collectors.toys import Walk
+from torchrl_modules_ref.collectors import MultiSyncCollector
+collector = MultiSyncCollector([Walk] * 2, frames_per_batch=2, mp_start_method="fork")
+print(*collector.next()["pid"].flatten().tolist(), flush=True)
+time.sleep(60)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
+def test_the_workers_end_with_their_parent(ending, pytestconfig):
+    options = {
+        "stdout": subprocess.PIPE,
+        "stderr": subprocess.DEVNULL,
+        "cwd": pytestconfig.rootpath,
+    }
+    script = f"import signal; signal.signal(signal.SIGINT, signal.default_int_handler){ORPHANS}"
+    with subprocess.Popen([sys.executable, "-c", script], **options) as parent:
+        workers = [psutil.Process(int(pid)) for pid in parent.stdout.readline().split()]
+        parent.send_signal(ending)
+    alive = psutil.wait_procs(workers, timeout=5)[1]
+    assert (len(workers), [x for x in alive if x.status() != psutil.STATUS_ZOMBIE]) == (2, [])
+
+
+def test_bad_arguments():
+    for makers, options, error, text in (
+        (Walk, {}, ValueError, "or their number"),
+        ([Walk] * 2, {"num_workers": 3}, ValueError, "3 workers, but create_env_fn has 2"),
+        ([Walk], {"policy": torch.nn.LazyLinear(1)}, ValueError, "lazy"),
+        ([Walk], {"cat_results": 1}, ValueError, "cat_results"),
+        ([Walk, lambda: 1 / 0], {}, RuntimeError, "ZeroDivisionError"),
+    ):
+        with pytest.raises(error, match=text):
+            MultiSyncCollector(makers, frames_per_batch=2, **options, **FORK)

@@ -1,0 +1,108 @@
+"""RayCollector on a real Ray, which runs on loopback."""
+
+import ipaddress
+import os
+import signal
+import subprocess
+import sys
+from functools import partial
+
+import cloudpickle
+import psutil
+import pytest
+import torch
+
+from tests.collectors import toys
+from tests.collectors.contract import Contract, assert_unbroken
+from tests.collectors.toys import Constant, Walk
+from torchrl_modules_ref.collectors import ray_pool
+from torchrl_modules_ref.collectors.distributed import RayCollector
+
+ray = pytest.importorskip("ray")
+cloudpickle.register_pickle_by_value(toys)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _cluster():
+    before = set(psutil.Process().children(recursive=True))
+    ray_pool.connect({"num_cpus": 1, "object_store_memory": 10**8, "log_to_driver": False})
+    yield
+    started = set(psutil.Process().children(recursive=True)) - before
+    ray.shutdown()
+    alive = psutil.wait_procs(started, timeout=20)[1]
+    assert [x for x in alive if x.status() != psutil.STATUS_ZOMBIE] == []
+
+
+class TestRay(Contract):
+    build = staticmethod(partial(RayCollector, num_collectors=2, sync=True))
+
+
+@pytest.mark.parametrize("sync", [True, False])
+def test_a_killed_actor_is_replaced_and_no_batch_is_lost_or_repeated(sync):
+    def seeded_walk():
+        torch.manual_seed(os.getpid() if sync else 0)  # alike after a death, unless it is reseeded
+        return Walk()
+
+    policy, options = Constant(), {"frames_per_batch": 4, "total_frames": 48, "sync": sync}
+    with RayCollector([seeded_walk] * (1 + sync), policy, **options) as collector:
+        batches = [collector.next()]
+        collector.update_policy_weights_(Constant(8.0))
+        batches += [collector.next() for _ in range(3)]
+        os.kill(victim := batches[-1]["pid"][0].item(), signal.SIGKILL)
+        batches += list(collector)
+    steps = torch.cat(batches)
+    assert len(steps) == len(steps["noise"].unique()) == 48
+    pids = steps["pid"].unique()
+    assert len(pids) == 2 + sync
+    assert (steps["action"][steps["pid"] == batches[-1]["pid"][0]] == 8).all()
+    assert victim not in batches[-1]["pid"]
+    assert_unbroken(batches)
+    for pid in pids:
+        clocks = steps["clock"][steps["pid"] == pid]
+        assert clocks.tolist() == list(range(len(clocks)))
+    workers = [psutil.Process(pid) for pid in pids.tolist() if psutil.pid_exists(pid)]
+    assert all(x.status() == psutil.STATUS_ZOMBIE for x in psutil.wait_procs(workers, 20)[1])
+    assert ray.is_initialized()
+
+
+@pytest.mark.parametrize(("how", "text"), [("raise", "simulator broke"), ("exit", "died 2 times")])
+def test_an_actor_that_keeps_failing_ends_the_collector(how, text, monkeypatch):
+    monkeypatch.setattr(ray_pool, "RESTARTS", 1)
+    collector = RayCollector(partial(Walk, fails_at=0, how=how), frames_per_batch=1)
+    with pytest.raises(RuntimeError, match=f"(?s)Worker 0 .*{text}"):
+        collector.next()
+    with pytest.raises(RuntimeError, match="shut down"):
+        collector.next()
+
+
+JOINS = """
+import sys, ray
+from torchrl_modules_ref.collectors.distributed import RayCollector
+from torchrl_modules_ref.envs import PendulumEnv
+with RayCollector(PendulumEnv, frames_per_batch=3, ray_init_config={"address": sys.argv[1]}) as c:
+    print(len(c.next()), ray.get_runtime_context().get_node_id(), end=" ")
+print(ray.is_initialized())
+"""
+
+
+def test_it_joins_a_cluster_by_address_and_leaves_it_running():
+    context = ray.get_runtime_context()
+    environment = os.environ | {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+    }
+    command = [sys.executable, "-c", JOINS, context.gcs_address]
+    out = subprocess.check_output(command, env=environment, text=True)
+    assert out.split()[-3:] == ["3", context.get_node_id(), "False"]
+    assert ray.get(ray.put(1)) == 1
+    with pytest.raises(ValueError, match="running already"):
+        RayCollector(Walk, frames_per_batch=1, ray_init_config={"num_cpus": 1})
+
+
+def test_the_local_ray_listens_on_loopback_only_and_has_no_dashboard():
+    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    living = [x for x in processes if x.is_running() and x.status() != psutil.STATUS_ZOMBIE]
+    found = {ipaddress.ip_address(c.laddr.ip) for x in living for c in x.net_connections("inet")}
+    assert found
+    assert all((getattr(ip, "ipv4_mapped", None) or ip).is_loopback for ip in found)
+    assert not any("dashboard.py" in " ".join(x.cmdline()) for x in living)

@@ -1,0 +1,43 @@
+"""The workloads of the collectors."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from torchrl_modules_ref.bench.envs import SIMULATORS, make_env
+from torchrl_modules_ref.bench.workload import Side, Workload
+
+FRAMES = 100
+# A call takes several batches, because asynchronous workers prepare some while the other side runs.
+BATCHES = 20
+CLASSES = {"single": "Collector", "2 sync": "MultiSyncCollector", "2 async": "MultiAsyncCollector"}
+
+
+def workloads() -> Iterator[Workload]:
+    for simulator, kind in itertools.product(SIMULATORS, CLASSES):
+        yield Workload(f"{simulator}, {kind}", partial(_batches, simulator, kind), _shapes)
+
+
+def _batches(simulator: str, kind: str, side: Side) -> dict[str, Callable[[], Any]]:
+    make = partial(make_env, Side(side.package, side.device), simulator)
+    collector = getattr(side.module("collectors"), CLASSES[kind])(
+        make if kind == "single" else [make] * 2,
+        frames_per_batch=FRAMES,
+        device=None if side.device.type == "cpu" else side.device,
+    )
+    side.cleanup.callback(collector.shutdown)
+    collector.set_seed(0)
+    batches = iter(collector)
+
+    def take() -> Any:
+        for _ in range(BATCHES - 1):
+            next(batches)
+        return next(batches)
+
+    return {"plain": take}
+
+
+def _shapes(batch: Any) -> dict[Any, list[int]]:
+    """The packages draw different random actions, so only the keys and the shapes agree."""
+    return {key: list(x.shape) for key, x in batch.items(True, True)}

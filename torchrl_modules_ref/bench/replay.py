@@ -1,0 +1,136 @@
+"""The workloads of the replay buffers."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+
+from torchrl_modules_ref.bench.workload import Side, Workload
+
+STORAGES = {"list": "ListStorage", "tensor": "LazyTensorStorage", "memmap": "LazyMemmapStorage"}
+SAMPLERS: dict[str, Callable[[Any, int], Any]] = {
+    "random": lambda data, size: data.RandomSampler(),
+    "without replacement": lambda data, size: data.SamplerWithoutReplacement(),
+    "prioritized": lambda data, size: data.PrioritizedSampler(size, alpha=1.0, beta=0.9),
+    "8 slices": lambda data, size: data.SliceSampler(num_slices=8),
+    "8 slices without replacement": lambda data, size: data.SliceSamplerWithoutReplacement(
+        num_slices=8
+    ),
+    "8 prioritized slices": lambda data, size: data.PrioritizedSliceSampler(
+        size, 1.0, 0.9, num_slices=8
+    ),
+    "8 cached slices": lambda data, size: data.SliceSampler(num_slices=8, cache_values=True),
+}
+BATCH, POPULATED, TRAJECTORY = 256, 400, 123
+ROUNDS, ROUND_ROWS = 100, 10_000
+
+
+def workloads() -> Iterator[Workload]:
+    for task, storage, sampler in itertools.product(
+        ("sample", "iterate", "populate"), STORAGES, list(SAMPLERS)[:3]
+    ):
+        prepare = partial(
+            _populate if task == "populate" else partial(_draw, task), storage, sampler
+        )
+        yield Workload(f"{task}, {storage}, {sampler}", prepare, _outline)
+    for storage in ("tensor", "memmap"):
+        yield Workload(f"sample, {storage}, 8 slices", partial(_slices, storage), _outline)
+    for capacity, mode in itertools.product((10**4, 10**5, 10**6), ("eager", "compiled")):
+        name = f"extend and sample, capacity {capacity:,}, {mode}"
+        yield Workload(name, partial(_rounds, capacity, mode == "compiled"), _outline)
+
+
+def scaling_workloads() -> Iterator[Workload]:
+    """Our cost of a write of 100 rows and a sample, by the size of the buffer."""
+    for sampler, power in itertools.product(list(SAMPLERS)[:-1], (5, 6, 7)):
+        yield Workload(f"{sampler}, 1e{power} rows", partial(_write_and_sample, sampler, 10**power))
+
+
+def _write_and_sample(sampler: str, size: int, side: Side) -> dict[str, Callable[[], Any]]:
+    if side.package == "torchrl":
+        return {}
+    buffer = _buffer(side, "tensor", sampler, size)
+    done = (torch.arange(size) % TRAJECTORY == 0).unsqueeze(-1)
+    rows = TensorDict({"floats": torch.randn(size, 5), ("next", "done"): done}, [size])
+    buffer.extend(rows)
+    few = rows[:100].clone()
+    return {"plain": lambda: (buffer.extend(few), buffer.sample())}
+
+
+def _rows(count: int, device: torch.device) -> TensorDict:
+    """Each row's floats start with its number, and its image is filled with that."""
+    number = torch.arange(count)
+    image = (number % 256).byte().view(-1, 1, 1, 1).repeat(1, 3, 32, 32)
+    floats = torch.cat([number[:, None].float(), torch.randn(count, 4)], 1)
+    return TensorDict({"floats": floats, ("nested", "image"): image}, [count]).to(device)
+
+
+def _outline(batch: Any) -> Any:
+    """The packages draw differently, so only the shapes agree, and that each row is whole."""
+    if isinstance(batch, torch.Tensor):
+        return list(batch.shape)
+    whole = batch["floats"][:, 0] % 256 == batch["nested", "image"][:, 0, 0, 0]
+    return {key: list(x.shape) for key, x in batch.items(True, True)} | {"whole": whole.cpu()}
+
+
+def _buffer(side: Side, storage: str, sampler: str, size: int) -> Any:
+    data = side.module("data")
+    options = {"device": side.device} if storage == "tensor" else {}
+    return data.TensorDictReplayBuffer(
+        storage=getattr(data, STORAGES[storage])(size, **options),
+        sampler=SAMPLERS[sampler](data, size),
+        batch_size=BATCH,
+    )
+
+
+def _draw(task: str, storage: str, sampler: str, side: Side) -> dict[str, Callable[[], Any]]:
+    size = 4000 if storage == "list" else 10_000
+    buffer = _buffer(side, storage, sampler, size)
+    buffer.extend(_rows(size, side.device))
+    if task == "sample":
+        return {"plain": buffer.sample}
+    passes = itertools.chain.from_iterable(itertools.repeat(buffer))
+    return {"plain": partial(next, passes)}
+
+
+def _populate(storage: str, sampler: str, side: Side) -> dict[str, Callable[[], Any]]:
+    """Ends with one small sample, so that work which is put off until then counts too."""
+    rows = _rows(POPULATED, side.device)
+    _buffer(side, storage, sampler, POPULATED)
+
+    def populate() -> Any:
+        buffer = _buffer(side, storage, sampler, POPULATED)
+        buffer.extend(rows.copy())
+        return buffer.sample(1)
+
+    return {"plain": populate}
+
+
+def _slices(storage: str, side: Side) -> dict[str, Callable[[], Any]]:
+    rows = _rows(10_000, side.device)
+    rows["episode"] = torch.arange(len(rows), device=side.device) // TRAJECTORY
+    variants = {}
+    for variant, sampler in (("plain", "8 slices"), ("cached", "8 cached slices")):
+        buffer = _buffer(side, storage, sampler, len(rows))
+        buffer.extend(rows.copy())
+        variants[variant] = buffer.sample
+    return variants
+
+
+def _rounds(capacity: int, compiled: bool, side: Side) -> dict[str, Callable[[], Any]]:
+    data, rows = side.module("data"), torch.randn(ROUND_ROWS, 5, device=side.device)
+    storage = data.LazyTensorStorage(capacity, device=side.device, compilable=compiled)
+    buffer = data.ReplayBuffer(storage=storage, batch_size=BATCH, compilable=compiled)
+
+    def one_round() -> Any:
+        buffer.extend(rows)
+        return buffer.sample()
+
+    if compiled:
+        torch.compiler.reset()
+        one_round()  # the first write makes the columns
+        one_round = torch.compile(one_round)
+    return {"plain": lambda: [one_round() for _ in range(ROUNDS)][-1]}

@@ -1,0 +1,317 @@
+"""What the collectors share: counting, finishing and delivering batches."""
+
+import contextlib
+import math
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import torch
+from tensordict import TensorDictBase
+
+from torchrl_modules_ref._core.checks import check_format, check_positive_int
+from torchrl_modules_ref._core.modes import ExplorationType
+from torchrl_modules_ref.collectors import weights
+from torchrl_modules_ref.collectors.runner import Collected, Recipe
+from torchrl_modules_ref.collectors.trajectories import IDS, Numbering, split
+
+FORMAT, VERSION = "collector", 1
+
+
+class BaseCollector:
+    """A subclass says where the runners are, in ``_open``."""
+
+    # It has `size`, `shares`, `ask`, `next_batches`, `set_weights`, `waiting` and `close`.
+    _runners: Any
+    _updates_itself = False
+    policy: Any
+
+    def __init__(
+        self,
+        create_env_fn: Any,
+        policy: Any = None,
+        *,
+        policy_factory: Any = None,
+        frames_per_batch: int,
+        total_frames: int = -1,
+        device: Any = None,
+        storing_device: Any = None,
+        policy_device: Any = None,
+        env_device: Any = None,
+        create_env_kwargs: Any = None,
+        max_frames_per_traj: int | None = None,
+        init_random_frames: int | None = None,
+        reset_at_each_iter: bool = False,
+        postproc: Callable[[TensorDictBase], TensorDictBase] | None = None,
+        split_trajs: bool | None = None,
+        track_traj_ids: bool = True,
+        exploration_type: ExplorationType | None = ExplorationType.RANDOM,
+        return_same_td: bool = False,
+        set_truncated: bool = False,
+        use_buffers: bool | None = None,
+        replay_buffer: Any = None,
+        extend_buffer: bool = True,
+        trust_policy: bool | None = None,
+        compile_policy: bool | Mapping[str, Any] | None = None,
+        no_cuda_sync: bool | None = False,
+        auto_register_policy_transforms: bool | None = None,
+        pre_collect_hook: Callable[[], object] | None = None,
+        post_collect_hook: Callable[[TensorDictBase], object] | None = None,
+    ) -> None:
+        if policy is not None and policy_factory is not None:
+            raise ValueError("Give a policy or a policy_factory, not both.")
+        if self._updates_itself and policy_factory is not None:
+            raise ValueError("With a policy_factory, there is no policy here to take weights from.")
+        if split_trajs and not track_traj_ids:
+            raise ValueError("split_trajs=True needs track_traj_ids=True.")
+        self.requested_frames_per_batch = check_positive_int("frames_per_batch", frames_per_batch)
+        endless = total_frames in (-1, None, math.inf)
+        self.total_frames = (
+            math.inf if endless else check_positive_int("total_frames", total_frames)
+        )
+        self.init_random_frames = _optional("init_random_frames", init_random_frames)
+        self.postproc, self.split_trajs, self.track_traj_ids = postproc, split_trajs, track_traj_ids
+        self.replay_buffer, self.extend_buffer = replay_buffer, extend_buffer
+        self.pre_collect_hook, self.post_collect_hook = pre_collect_hook, post_collect_hook
+        self._source, self._has_factory = policy, policy_factory is not None
+        self._frames, self._numbering, self.closed = 0, Numbering(), False
+        self._lock, self._turnstile = threading.RLock(), threading.RLock()
+        self._thread: threading.Thread | None = None
+        self._stopping, self._failures = threading.Event(), list[BaseException]()
+        storing_device, policy_device, env_device = (
+            device if x is None else x for x in (storing_device, policy_device, env_device)
+        )
+        recipe = Recipe(
+            create_env_fn,
+            create_env_kwargs,
+            policy,
+            policy_factory,
+            env_device,
+            policy_device,
+            _optional("max_frames_per_traj", max_frames_per_traj),
+            reset_at_each_iter,
+            None if exploration_type is None else ExplorationType(exploration_type),
+            set_truncated,
+            bool(trust_policy),
+            compile_policy,
+            bool(auto_register_policy_transforms),
+        )
+        self._open(recipe, storing_device)
+        try:
+            self._round_batch_size()
+        except BaseException:
+            self._runners.close()
+            raise
+
+    def next(self) -> TensorDictBase | None:
+        """Returns the next batch, or ``None`` if it went to the buffer or if there is no more."""
+        return next(iter(self), None)
+
+    def update_policy_weights_(
+        self, policy_or_weights: Any = None, *, worker_ids: int | Sequence[int] | None = None
+    ) -> None:
+        """Gives each copy of the policy new weights, from its next batch on.
+
+        Args:
+            policy_or_weights: A module, its state dict, or a tensordict of some of its tensors.
+                Defaults to the policy that the collector was given, as it is now.
+            worker_ids: The workers to update. Defaults to all.
+        """
+        every = range(self._runners.size)
+        workers = [worker_ids] if isinstance(worker_ids, int) else worker_ids
+        if workers is not None and not set(workers) <= set(every):
+            raise ValueError(f"worker_ids={worker_ids}, but the workers are {list(every)}.")
+        source = self._source if policy_or_weights is None else policy_or_weights
+        if source is None and self._has_factory:
+            raise ValueError("The policy came from a policy_factory, so pass the new weights.")
+        self._check_open()
+        if source is not None and not self._acts_with(source):
+            snapshot = weights.snapshot(source, self._source)
+            with self.pause():
+                self._runners.set_weights(snapshot, every if workers is None else workers)
+
+    def set_seed(self, seed: int, static_seed: bool = False) -> int:
+        """Seeds each environment, and torch where it runs, and starts new episodes.
+
+        Args:
+            seed: The first seed. Each worker gets the seed that the one before returns.
+            static_seed: Whether every environment gets the same.
+        """
+        with self.pause():
+            for i in range(self._runners.size):
+                seed = self._runners.ask("set_seed", {i: (seed, static_seed)})[i]
+            self._runners.waiting = []
+        return seed
+
+    def reset(self) -> None:
+        """Starts new episodes with the next batch. The count of frames goes on."""
+        with self.pause():
+            self._ask_all("reset")
+            self._runners.waiting = []
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns the counts, the policies' and transforms' states, and any undelivered batches."""
+        with self.pause():
+            return {
+                "format": FORMAT,
+                "version": VERSION,
+                "frames": self._frames,
+                "trajectories": (self._numbering.count, dict(self._numbering.running)),
+                "workers": self._ask_all("state"),
+                "waiting": self._runners.waiting,
+            }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Restores a state. An environment with a simulator of its own starts new episodes."""
+        check_format(state_dict, FORMAT, VERSION)
+        if (count := len(state_dict["workers"])) != self._runners.size:
+            raise ValueError(f"The state is of {count} workers, not of {self._runners.size}.")
+        with self.pause():
+            self._runners.ask("load_state", {i: (x,) for i, x in enumerate(state_dict["workers"])})
+            self._runners.waiting = state_dict["waiting"]
+            self._frames = state_dict["frames"]
+            self._numbering = Numbering(*state_dict["trajectories"])
+
+    def start(self) -> None:
+        """Fills the replay buffer from a thread, until ``total_frames`` or :meth:`shutdown`."""
+        self._check_open()
+        if self.replay_buffer is None:
+            raise ValueError("start() needs a replay_buffer, to put the batches in.")
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._fill, name="collector", daemon=True)
+            self._thread.start()
+
+    @contextlib.contextmanager
+    def pause(self) -> Iterator[None]:
+        """Holds the thread of :meth:`start` between two batches, during a ``with`` block."""
+        with self._turnstile, self._lock:
+            self._check_open()
+            yield
+
+    def shutdown(self, timeout: float | None = None, close_env: bool = True) -> None:
+        """Ends the workers and the thread, and raises the thread's exception if it had one.
+
+        Args:
+            timeout: The seconds to wait for the thread's batch. ``None`` waits until it is done.
+            close_env: Whether to close an environment that runs in this process.
+        """
+        self._stopping.set()
+        if self._thread is not None and self._thread is not threading.current_thread():
+            self._thread.join(timeout)
+        if not self.closed:
+            self.closed = True
+            self._runners.close(close_env)
+        if self._failures:
+            raise RuntimeError("The collector's thread has failed.") from self._failures.pop()
+
+    async_shutdown = shutdown
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._thread is not None:
+            raise RuntimeError(
+                "After start(), the batches go to the replay buffer. Sample from it."
+            )
+        while self._frames < self.total_frames:
+            self._check_open()
+            yield self._deliver()
+
+    def __len__(self) -> int:
+        if self.total_frames == math.inf:
+            raise TypeError("This collector has no total_frames, so it has no length.")
+        return math.ceil(self.total_frames / self._batch_frames)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()
+
+    def _open(self, recipe: Recipe, storing_device: Any) -> None:
+        raise NotImplementedError
+
+    def _acts_with(self, source: Any) -> bool:
+        """Whether these are the very weights that act, so that there is nothing to copy."""
+        return False
+
+    def _joined(self, parts: list[TensorDictBase]) -> TensorDictBase:
+        return parts[0]
+
+    def _round_batch_size(self) -> None:
+        shapes, shares = self._ask_all("describe"), self._runners.shares
+        if len(set(shapes)) > 1:
+            raise ValueError(f"The environments differ in batch size: {[list(x) for x in shapes]}.")
+        lanes = shapes[0].numel() * shares
+        self._batch_frames = math.ceil(self.requested_frames_per_batch / lanes) * lanes
+        if self._batch_frames != self.requested_frames_per_batch:
+            warnings.warn(
+                f"frames_per_batch={self.requested_frames_per_batch} is not a multiple of the {lanes} "
+                f"environments, so each batch has {self._batch_frames}.",
+                stacklevel=3,
+            )
+
+    def _ask_all(self, method: str) -> list[Any]:
+        return list(
+            self._runners.ask(method, dict.fromkeys(range(self._runners.size), ())).values()
+        )
+
+    def _check_open(self) -> None:
+        if self._failures:
+            self.shutdown()
+        if self.closed or self._runners.is_closed:
+            raise RuntimeError(f"This {type(self).__name__} has been shut down. Make a new one.")
+
+    def _deliver(self) -> TensorDictBase | None:
+        if self.pre_collect_hook is not None:
+            self.pre_collect_hook()
+        if self._updates_itself and self._source is not None:
+            snapshot = weights.snapshot(self._source, None)
+            self._runners.set_weights(snapshot, range(self._runners.size))
+        size = self._batch_frames
+        batches_left, random_left = (
+            (limit - self._frames) / size for limit in (self.total_frames, self.init_random_frames)
+        )
+        found = self._runners.next_batches(size // self._runners.shares, batches_left, random_left)
+        parts = [self._numbered(worker, collected) for worker, collected in found]
+        self._frames += size
+        if self.replay_buffer is None:
+            return self._finished(self._joined(parts))
+        for steps in map(self._finished, parts):
+            if self.extend_buffer:
+                self.replay_buffer.extend(steps)
+            for step in () if self.extend_buffer else steps.unbind(-1):
+                self.replay_buffer.add(step)
+        return None
+
+    def _numbered(self, worker: int, collected: Collected) -> TensorDictBase:
+        if self.track_traj_ids:
+            return collected.steps.set(IDS, self._numbering.ids(worker, collected))
+        return collected.steps
+
+    def _finished(self, steps: TensorDictBase) -> TensorDictBase:
+        steps = split(steps) if self.split_trajs else steps
+        if self.postproc is not None:
+            with torch.no_grad():
+                result = self.postproc(steps)
+            steps = steps if result is None else result
+        if self.post_collect_hook is not None:
+            self.post_collect_hook(steps)
+        return steps
+
+    def _fill(self) -> None:
+        try:
+            while self._frames < self.total_frames and not self._stopping.is_set():
+                with self._turnstile:  # a lock is not fair, and this lets a waiting caller in
+                    pass
+                with self._lock:
+                    self._deliver()
+        except BaseException as error:
+            self._failures.append(error)
+            raise
+
+
+def _optional(name: str, value: int | None) -> int:
+    return 0 if value in (None, -1, 0) else check_positive_int(name, value)

@@ -1,0 +1,100 @@
+"""Collecting on a cluster."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tensordict import TensorDictBase
+
+from torchrl_modules_ref._core.checks import check_timeout
+from torchrl_modules_ref.collectors.base import BaseCollector
+from torchrl_modules_ref.collectors.fleet import Fleet, for_each
+from torchrl_modules_ref.collectors.multi import joined
+from torchrl_modules_ref.collectors.ray_pool import RayPool
+from torchrl_modules_ref.collectors.runner import Recipe
+
+__all__ = ["RayCollector"]
+__doctest_requires__ = {"RayCollector": ["ray"]}
+
+
+class RayCollector(BaseCollector):
+    """Collects on Ray's actors, and replaces those that die. It needs the extra ``ray``.
+
+    A replacement redoes the batch that was owed, with the latest weights, a new seed and new
+    episodes, so no batch is lost or repeated. Its transforms start from their last loaded state. A
+    worker that raises, or dies four times without a result, ends the collector.
+
+    It uses the Ray that is running, or joins the cluster at ``ray_init_config["address"]`` or
+    ``RAY_ADDRESS``. Failing those it starts one on loopback, without a dashboard or usage statistics.
+    :meth:`shutdown` ends only a Ray or a connection that a collector started.
+
+    Args:
+        create_env_fn: A list with a function that makes each actor's environment, or one for all.
+        policy: The policy, which each actor gets a copy of.
+        max_frames_per_traj: Truncates episodes. -1 does not.
+        init_random_frames: How many frames have random actions.
+        split_trajs: Whether to give each trajectory a row of its own.
+        sync: Whether the actors share each batch, which is joined along its first dimension.
+            Otherwise each yields whole batches, at its own pace.
+        ray_init_config: The arguments of ``ray.init``.
+        remote_configs: Ray's options for every actor, such as ``num_cpus``, or a list for each.
+        num_collectors: The number of actors. Defaults to the length of the list, or else to 1.
+        update_after_each_batch: Whether to send the weights between batches.
+        no_cuda_sync: A speed hint without effect.
+        timeout: The seconds after which silent actors count as hung. Their start may take 600.
+        **options: The arguments of :class:`~torchrl_modules_ref.collectors.Collector`.
+
+    Examples:
+        >>> from torchrl_modules_ref.collectors.distributed import RayCollector
+        >>> from torchrl_modules_ref.envs import PendulumEnv
+        >>> with RayCollector([PendulumEnv] * 2, frames_per_batch=4, sync=True) as collector:
+        ...     collector.next()["collector", "traj_ids"]
+        tensor([0, 0, 1, 1])
+    """
+
+    def __init__(
+        self,
+        create_env_fn: Any,
+        policy: Any = None,
+        *,
+        max_frames_per_traj: int | None = -1,
+        init_random_frames: int | None = -1,
+        split_trajs: bool = False,
+        sync: bool = False,
+        ray_init_config: Mapping[str, Any] | None = None,
+        remote_configs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+        num_collectors: int | None = None,
+        update_after_each_batch: bool = False,
+        no_cuda_sync: bool | None = None,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> None:
+        check_timeout(timeout)
+        if num_collectors is None and not isinstance(create_env_fn, Sequence):
+            num_collectors = 1
+
+        def make_pool(fleet: Fleet) -> RayPool:
+            configs = for_each("remote_configs", remote_configs or {}, fleet.size)
+            return RayPool(fleet.factory, configs, ray_init_config or {}, timeout)
+
+        self.policy, self._sync, self._updates_itself = policy, sync, update_after_each_batch
+        self._fleet_options = num_collectors, sync, None, make_pool
+        super().__init__(
+            create_env_fn,
+            policy,
+            max_frames_per_traj=max_frames_per_traj,
+            init_random_frames=init_random_frames,
+            split_trajs=split_trajs,
+            **options,
+        )
+
+    @property
+    def remote_collectors(self) -> list[Any]:
+        """The handles of the actors, as they are now."""
+        return list(self._runners._pool.actors)
+
+    def _open(self, recipe: Recipe, storing_device: Any) -> None:
+        self._runners = Fleet(recipe, storing_device, *self._fleet_options)
+        self.num_workers = self._runners.size
+
+    def _joined(self, parts: list[TensorDictBase]) -> TensorDictBase:
+        return joined(parts, 0) if self._sync else parts[0]

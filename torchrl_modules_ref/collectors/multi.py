@@ -1,0 +1,129 @@
+"""The collectors whose environments run in processes of their own."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from tensordict import TensorDictBase
+
+from torchrl_modules_ref._core.checks import check_choice, check_positive_int, check_timeout
+from torchrl_modules_ref._core.entries import stack
+from torchrl_modules_ref._core.workers import Workers
+from torchrl_modules_ref.collectors.base import BaseCollector
+from torchrl_modules_ref.collectors.fleet import Fleet
+from torchrl_modules_ref.collectors.runner import Recipe
+
+
+class MultiCollector(BaseCollector):
+    _in_step: ClassVar[bool]
+
+    def __init__(
+        self,
+        create_env_fn: Any,
+        policy: Any = None,
+        *,
+        num_workers: int | None = None,
+        update_at_each_batch: bool = False,
+        num_sub_threads: int = 1,
+        cat_results: str | int | None = None,
+        init_fn: Callable[[], object] | None = None,
+        mp_start_method: str | None = None,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> None:
+        check_choice(
+            "cat_results", cat_results, (None, "stack", 0, -1) if self._in_step else [None]
+        )
+        self.policy, self.cat_results = policy, cat_results
+        self._updates_itself = update_at_each_batch
+        settings: dict[str, Any] = {
+            "start_method": mp_start_method,
+            "timeout": check_timeout(timeout),
+            "threads": check_positive_int("num_sub_threads", num_sub_threads),
+        }
+
+        def make_pool(fleet: Fleet) -> Workers:
+            factories = [fleet.factory(i) for i in range(fleet.size)]
+            return Workers(factories, shutdown_timeout=10.0, daemon=False, **settings)
+
+        self._fleet_options = num_workers, self._in_step, init_fn, make_pool
+        super().__init__(create_env_fn, policy, **options)
+
+    def _open(self, recipe: Recipe, storing_device: Any) -> None:
+        self._runners = Fleet(recipe, storing_device, *self._fleet_options)
+        self.num_workers = self._runners.size
+
+    def _joined(self, parts: list[TensorDictBase]) -> TensorDictBase:
+        return joined(parts, self.cat_results) if self._in_step else parts[0]
+
+
+def joined(parts: list[Any], dim: Any) -> TensorDictBase:
+    """Stacks the workers' batches, or joins them along a dimension."""
+    parts = [x if x.device == parts[0].device else x.to(parts[0].device or "cpu") for x in parts]
+    batch: Any = stack(parts, 0) if dim in (None, "stack") else torch.cat(parts, dim)
+    batch.names = [*[None] * (batch.ndim - 1), "time"]
+    return batch
+
+
+class MultiSyncCollector(MultiCollector):
+    """Collects each batch in several processes at once, all with the same weights.
+
+    The workers rest while you train. They have copies of the policy, so call
+    :meth:`update_policy_weights_` after training. A worker that raises or dies ends them all, with its
+    traceback or exit status. They also end with :meth:`shutdown`, and with this process.
+
+    Args:
+        create_env_fn: A list with a function that makes each worker's environment, or one for all.
+        policy: The policy, which each worker gets a copy of.
+        num_workers: The number of workers, if there is one function for all.
+        update_at_each_batch: Whether to call :meth:`update_policy_weights_` before each batch.
+        num_sub_threads: The number of torch threads in each worker.
+        cat_results: ``"stack"`` (the default) gives the batch a first dimension for the workers. 0 or
+            -1 joins their parts along that dimension.
+        init_fn: Called in each worker as it starts.
+        mp_start_method: As for :class:`~torchrl_modules_ref.envs.ParallelEnv`. Keep your script's work
+            under ``if __name__ == "__main__":``.
+        timeout: The seconds after which a silent worker counts as hung. ``None`` waits for ever.
+        **options: The arguments of :class:`Collector`. The devices, ``create_env_kwargs`` and
+            ``policy_factory`` may be lists. A ``replay_buffer`` gets each worker's part on its own.
+
+    Examples:
+        >>> from torchrl_modules_ref.collectors import MultiSyncCollector
+        >>> from torchrl_modules_ref.envs import PendulumEnv
+        >>> options = {"frames_per_batch": 6, "max_frames_per_traj": 2}
+        >>> with MultiSyncCollector([PendulumEnv] * 2, **options) as collector:
+        ...     collector.next()["collector", "traj_ids"].tolist()
+        [[0, 0, 1], [2, 2, 3]]
+    """
+
+    _in_step = True
+
+
+class MultiAsyncCollector(MultiCollector):
+    """Yields whole batches from several processes, as each is ready.
+
+    The workers go on while you train, each one batch ahead, so a batch may come from older weights.
+    That suits off-policy losses. Otherwise it is like :class:`MultiSyncCollector`.
+
+    Args:
+        create_env_fn: A list with a function that makes each worker's environment, or one for all.
+        policy: The policy, which each worker gets a copy of.
+        num_workers: The number of workers, if there is one function for all.
+        update_at_each_batch: Whether to send the weights before each batch.
+        num_sub_threads: The number of torch threads in each worker.
+        cat_results: Must be ``None``, because a batch comes from one worker.
+        init_fn: Called in each worker as it starts.
+        mp_start_method: How to start the processes.
+        timeout: The seconds without any batch after which the workers count as hung.
+        **options: The arguments of :class:`Collector`.
+
+    Examples:
+        >>> from torchrl_modules_ref.collectors import MultiAsyncCollector
+        >>> from torchrl_modules_ref.envs import PendulumEnv
+        >>> options = {"frames_per_batch": 5, "total_frames": 15}
+        >>> with MultiAsyncCollector([PendulumEnv] * 2, **options) as collector:
+        ...     [len(batch) for batch in collector]
+        [5, 5, 5]
+    """
+
+    _in_step = False

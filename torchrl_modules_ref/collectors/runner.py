@@ -1,0 +1,215 @@
+"""The loop that every collector runs, wherever it runs."""
+
+import copy
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor, nn
+
+from torchrl_modules_ref._core.checks import leaf_keys
+from torchrl_modules_ref._core.entries import entries, wrap_like
+from torchrl_modules_ref._core.keys import key_path, next_key
+from torchrl_modules_ref._core.modes import ExplorationType, set_exploration_type
+from torchrl_modules_ref._core.trees import from_plain, to_plain
+from torchrl_modules_ref.collectors import weights
+from torchrl_modules_ref.data.specs.base import as_device
+from torchrl_modules_ref.envs import EnvBase, EnvCreator, InitTracker, StepCounter, TransformedEnv
+from torchrl_modules_ref.envs.rollouts import as_policy, gather, on_device, returned
+from torchrl_modules_ref.modules import RandomPolicy, get_primers_from_module
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The arguments of a collector that concern one environment and its policy."""
+
+    env: Any
+    env_kwargs: Mapping[str, Any] | None
+    policy: Any
+    policy_factory: Callable[[], Any] | None
+    env_device: Any
+    policy_device: Any
+    max_frames_per_traj: int | None
+    reset_at_each_iter: bool
+    exploration_type: ExplorationType | None
+    set_truncated: bool
+    trust_policy: bool
+    compile_policy: Any
+    add_policy_transforms: bool
+
+
+class Collected(NamedTuple):
+    steps: Any
+    ends: np.ndarray  # whether a reset follows each step
+    restarted: bool  # whether the first steps began new episodes, whatever came before
+
+
+class Runner:
+    """An environment, a policy, and the step that comes next."""
+
+    def __init__(self, recipe: Recipe, storing_device: Any = None) -> None:
+        self.recipe, self.storing_device = recipe, storing_device
+        self._next: TensorDictBase | None = None
+        self._policy_outputs: TensorDictBase | None = None
+        env, policy = (
+            recipe.env,
+            recipe.policy_factory() if recipe.policy_factory else recipe.policy,
+        )
+        if is_given := isinstance(env, EnvBase):
+            if recipe.env_kwargs:
+                raise ValueError("create_env_kwargs needs a function, not a finished environment.")
+        else:
+            env = EnvCreator(env, recipe.env_kwargs)()
+        try:
+            self.env: Any = self._prepared(env, policy)
+            self._use(policy)
+        except BaseException:
+            if not is_given:
+                env.close()
+            raise
+
+    def describe(self) -> torch.Size:
+        return self.env.batch_size
+
+    def collect(self, frames: int, at_random: bool) -> Collected:
+        env, recipe = self.env, self.recipe
+        step, self._next = self._next, None  # an exception leaves the episodes in no known state
+        restarted, steps = step is None or recipe.reset_at_each_iter, []
+        draws = at_random or self._act is None
+        act = as_policy(env, None, False, False) if draws else self._act
+        with torch.no_grad(), set_exploration_type(recipe.exploration_type, thread_local=True):
+            step = env.reset() if restarted else step
+            if at_random and self._act is not None and self._policy_outputs is None:
+                self._policy_outputs = self._probe(step)
+            for _ in range(math.ceil(frames / env.batch_size.numel())):
+                # A policy may change its input, or its last output, in place.
+                step = act(step) if draws else _copied(returned(act(step), step))
+                done, step = env.step_and_maybe_reset(step)
+                steps.append(done)
+                step = step if draws else _copied(step)
+        batch = gather(env, steps, None, False, False, None)
+        if at_random and self._policy_outputs is not None:
+            _fill_in(batch, self._policy_outputs)
+        flags = [batch.get(next_key(key)) for _, _, keys in env._layout().resets for key in keys]
+        ends = np.any([x.reshape(*batch.shape, -1).numpy(force=True).any(-1) for x in flags], 0)
+        for key in self._truncations if recipe.set_truncated else ():
+            for name in (key, (*key_path(key)[:-1], "done")):
+                batch.get(next_key(name)).select(batch.ndim - 1, -1).fill_(True)
+        self._next = step
+        return Collected(
+            batch.to(self.storing_device) if self.storing_device else batch, ends, restarted
+        )
+
+    def set_seed(self, seed: int, static_seed: bool) -> Any:
+        self.reset()
+        return self.env.set_seed(seed, static_seed)
+
+    def reset(self) -> None:
+        self._next = None
+
+    def load_weights(self, kind: str, content: Any) -> None:
+        if kind == "function":
+            self._use(content)
+        else:
+            weights.load(self.policy, kind, content)
+
+    def state(self) -> dict[str, Any]:
+        # Only an environment that takes any batch keeps all of its state in the tensordict.
+        resumes = self._next is not None and not self.env.batch_locked
+        modules = {"env": self.env, "policy": self.policy}
+        return {
+            name: copy.deepcopy(x.state_dict()) if isinstance(x, nn.Module) else None
+            for name, x in modules.items()
+        } | {
+            "generators": {name: x.get_state() for name, x in self._generators().items()},
+            "next": to_plain(self._next if resumes else None),
+        }
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        self.env.load_state_dict(state["env"])
+        if state["policy"] is not None:
+            weights.load(self.policy, "state", state["policy"])
+        for name, generator in self._generators().items():
+            if name in state["generators"]:
+                generator.set_state(state["generators"][name])
+        self._next = from_plain(state["next"])
+
+    def close(self) -> None:
+        self.env.close()
+
+    def _generators(self) -> dict[str, torch.Generator]:
+        return {
+            f"{path}.{name}": x
+            for path, module in self.env.named_modules()
+            for name, x in vars(module).items()
+            if isinstance(x, torch.Generator)
+        }
+
+    def _prepared(self, env: Any, policy: Any) -> EnvBase:
+        recipe, links = self.recipe, []
+        env = env if recipe.env_device is None else env.to(recipe.env_device)
+        names = {key_path(key)[-1] for key in env.observation_keys}
+        if recipe.max_frames_per_traj:
+            if "step_count" in names:
+                raise ValueError(
+                    "The environment counts its steps already. Give its StepCounter the limit, and "
+                    "leave max_frames_per_traj out."
+                )
+            links.append(StepCounter(recipe.max_frames_per_traj))
+        if recipe.add_policy_transforms and isinstance(policy, nn.Module):
+            if "is_init" in getattr(policy, "in_keys", ()) and "is_init" not in names:
+                links.append(InitTracker())
+            primers: Any = get_primers_from_module(policy, warn=False)
+            for primer in () if primers is None else primers._links():
+                if not all(key in env.state_keys for key in primer.primers.keys(True, True)):
+                    links.append(primer.clone())
+        if links:  # around the environment, which stays as the caller made it
+            env = TransformedEnv(env, auto_unwrap=False)
+            for link in links:
+                env.append_transform(link)
+        self._truncations = [key for key in env.done_keys if key_path(key)[-1] == "truncated"]
+        if recipe.set_truncated and not self._truncations:
+            raise ValueError("set_truncated=True needs a 'truncated' flag. Append a StepCounter.")
+        return env
+
+    def _use(self, policy: Any) -> None:
+        env, recipe = self.env, self.recipe
+        device = None if recipe.policy_device is None else as_device(recipe.policy_device)
+        if isinstance(policy, nn.Module):
+            devices = [x.device for x in (*policy.parameters(), *policy.buffers())]
+            if device is not None and set(devices) - {device}:
+                policy = copy.deepcopy(policy).to(device)
+            device = device or next(iter(devices), None)
+        elif isinstance(policy, RandomPolicy):
+            policy.set_action_spec_from_env(env)
+        act = None if policy is None else as_policy(env, policy, recipe.trust_policy, False)
+        if act is not None and (options := recipe.compile_policy) not in (None, False):
+            act = torch.compile(act, **({} if options is True else options))
+        if act is not None and device not in (None, as_device(env.device or "cpu")):
+            act = on_device(env, act, device)
+        self.policy: Any = policy
+        self._act: Any = act
+
+    def _probe(self, step: Any) -> TensorDictBase:
+        """Returns zeros for what the policy writes, so that random batches have the same keys."""
+        with torch.random.fork_rng(devices=[]):
+            step = step.clone()
+            return returned(self._act(step), step).apply(torch.zeros_like)
+
+
+def _copied(tensordict: Any) -> Any:
+    if type(tensordict) is not TensorDict:
+        return tensordict.clone()
+    values = entries(tensordict).items()
+    return wrap_like(
+        {k: x.clone() if type(x) is Tensor else _copied(x) for k, x in values}, tensordict
+    )
+
+
+def _fill_in(batch: TensorDictBase, zeros: TensorDictBase) -> None:
+    missing = zeros.exclude(*leaf_keys(batch))
+    batch.update(missing.unsqueeze(-1).expand(batch.shape).clone())

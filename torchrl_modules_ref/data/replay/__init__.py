@@ -1,0 +1,1 @@
+"""Replay buffers: storages, samplers and checkpoints."""

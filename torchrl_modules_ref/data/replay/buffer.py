@@ -1,0 +1,383 @@
+"""The replay buffer."""
+
+import collections
+import os
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import Any, Self
+
+import torch
+from tensordict import TensorDictBase, is_tensor_collection
+from torch import Tensor
+from torch.utils._pytree import tree_map, tree_map_only
+
+from torchrl_modules_ref._core.checks import check_positive_int
+from torchrl_modules_ref._core.keys import as_key
+from torchrl_modules_ref.data.replay import state as saving
+from torchrl_modules_ref.data.replay.columns import TensorStorage
+from torchrl_modules_ref.data.replay.prioritized import PrioritizedSampler
+from torchrl_modules_ref.data.replay.samplers import RandomSampler, Sampler, as_index
+from torchrl_modules_ref.data.replay.storage import ListStorage, Storage, collate, detached
+from torchrl_modules_ref.data.replay.transforming import Chain
+from torchrl_modules_ref.data.replay.writer import RoundRobinWriter
+
+# Compiled code may call these methods. They run as they are, between its graphs.
+eager = torch.compiler.disable
+
+
+class ReplayBuffer:
+    """Stores items, and draws batches of them. :doc:`/guides/replay` shows how the parts combine.
+
+    It is indexed like a list, and a key picks one entry of every item. What it returns is a copy.
+    Threads may write and sample at once.
+
+    Args:
+        storage: Where the items are kept. Defaults to ``ListStorage(1000)``. Each of the three parts
+            may also be a function that makes it.
+        sampler: How a batch is chosen. Defaults to :class:`RandomSampler`.
+        writer: Where new items go. Defaults to :class:`RoundRobinWriter`.
+        collate_fn: Makes a batch of what the storage returns: a list, or stacked items.
+        pin_memory: Whether to put samples in pinned memory, which needs an accelerator.
+        prefetch: How many batches a thread prepares ahead. They miss later writes and priorities.
+        transform: A transform or a function for each sample. Written data goes through its inverse.
+        transform_factory: Makes the transform.
+        batch_size: The default size of a batch.
+        dim_extend: The dimension of written data along which the storage grows. Defaults to the last
+            of the storage's ``ndim``.
+        generator: The source of the draws, which is saved with the buffer. Defaults to torch's own.
+        compilable: A speed hint without effect. Compiled code can call a buffer, with a graph break.
+
+    Examples:
+        >>> import torch
+        >>> from torchrl_modules_ref.data import LazyTensorStorage, ReplayBuffer
+        >>> buffer = ReplayBuffer(storage=LazyTensorStorage(100), batch_size=4)
+        >>> buffer.extend({"x": torch.tensor([1, 2, 3]), "y": torch.tensor([10, 20, 30])})
+        tensor([0, 1, 2])
+        >>> batch = buffer.sample()
+        >>> batch["y"] // batch["x"], buffer[-1]
+        (tensor([10, 10, 10, 10]), {'x': tensor(3), 'y': tensor(30)})
+    """
+
+    def __init__(
+        self,
+        *,
+        storage: Storage | Callable[[], Storage] | None = None,
+        sampler: Sampler | Callable[[], Sampler] | None = None,
+        writer: RoundRobinWriter | Callable[[], RoundRobinWriter] | None = None,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        prefetch: int | None = None,
+        transform: Callable[[Any], Any] | None = None,
+        transform_factory: Callable[[], Any] | None = None,
+        batch_size: int | None = None,
+        dim_extend: int | None = None,
+        generator: torch.Generator | None = None,
+        compilable: bool | None = None,
+    ) -> None:
+        self._storage: Any = _part("storage", storage, Storage, partial(ListStorage, 1000))
+        self._writer = _part("writer", writer, RoundRobinWriter, RoundRobinWriter)
+        self._writer.register_storage(self._storage)
+        self._batch_size = (
+            None if batch_size is None else check_positive_int("batch_size", batch_size)
+        )
+        self._prefetch = check_positive_int("prefetch", prefetch) if prefetch else 0
+        if self._prefetch and batch_size is None:
+            raise ValueError("prefetch needs a batch_size, to know what to prepare.")
+        if pin_memory and not torch.accelerator.is_available():
+            raise ValueError("pin_memory=True needs an accelerator, and there is none.")
+        self.dim_extend = self._storage.ndim - 1 if dim_extend is None else dim_extend
+        if not isinstance(self.dim_extend, int) or self.dim_extend < 0:
+            raise ValueError(f"dim_extend must be a dimension from 0 up, got {dim_extend!r}.")
+        if transform is not None and transform_factory is not None:
+            raise ValueError("Give a transform or a transform_factory, not both.")
+        self._collate_fn, self._pin_memory, self._transform = collate_fn, pin_memory, Chain()
+        # Each prepared batch, and whether it ends a pass.
+        self._queue: collections.deque[tuple[Future[Any], bool]] = collections.deque()
+        self._executor: ThreadPoolExecutor | None = None
+        self._rng: torch.Generator | None = None
+        self.set_sampler(sampler)
+        self.set_rng(generator)
+        if (transform := transform_factory() if transform_factory else transform) is not None:
+            self.append_transform(transform)
+
+    @property
+    def storage(self) -> Any:
+        """The storage."""
+        return self._storage
+
+    @property
+    def sampler(self) -> Any:
+        """The sampler."""
+        return self._sampler
+
+    @property
+    def writer(self) -> RoundRobinWriter:
+        """The writer."""
+        return self._writer
+
+    @property
+    def transform(self) -> Any:
+        """The transforms, as a module that is indexed like a list."""
+        return self._transform
+
+    @property
+    def batch_size(self) -> int | None:
+        """The default size of a batch."""
+        return self._batch_size
+
+    @property
+    def write_count(self) -> int:
+        """How many rows have been written. With ``ndim > 1``, a row has several items."""
+        return self._writer._write_count
+
+    @eager
+    def add(self, data: Any) -> int | Tensor:
+        """Writes one item, or with ``ndim > 1`` one step of every environment. Returns its index."""
+        return self._write(self._transform.inv(data), False, True)
+
+    @eager
+    def extend(self, data: Any, *, update_priority: bool | None = None) -> Tensor:
+        """Writes a batch, or a list of items, and returns their indices. An error changes nothing.
+
+        Args:
+            data: The items.
+            update_priority: Whether a :class:`TensorDictReplayBuffer` takes their priorities from
+                the data. By default it does if the data has any.
+        """
+        data = _transposed(self._transform.inv(data), self.dim_extend)
+        return self._write(data, True, update_priority)
+
+    @eager
+    def sample(self, batch_size: int | None = None, return_info: bool = False) -> Any:
+        """Draws a batch.
+
+        Args:
+            batch_size: Its size. Defaults to the buffer's.
+            return_info: Whether to return also a dictionary with its ``"index"`` and the sampler's
+                figures.
+        """
+        data, info, _ = self._next(batch_size)
+        return (data, info) if return_info else data
+
+    @eager
+    def update_priority(self, index: Any, priority: Any) -> None:
+        """Sets the priorities of the items at ``index``, if the sampler has any."""
+        with self._storage._lock:
+            self._sampler.update_priority(index, priority, storage=self._storage)
+
+    def empty(self, empty_write_count: bool = True) -> None:
+        """Forgets every item and its priority. The storage keeps its layout."""
+        with self._storage._lock:
+            self._storage._empty()
+            self._queue.clear()
+            self._writer._write_count *= not empty_write_count
+
+    def append_transform(self, transform: Callable[[Any], Any], *, invert: bool = False) -> Self:
+        """Adds a transform after the others. With ``invert``, it acts on written data instead."""
+        return self.insert_transform(len(self._transform), transform, invert=invert)
+
+    def insert_transform(
+        self, index: int, transform: Callable[[Any], Any], *, invert: bool = False
+    ) -> Self:
+        """Adds a transform before the one at ``index``."""
+        with self._storage._lock:
+            self._storage._settle()
+            self._transform.insert(index, transform, invert)
+            self._queue.clear()
+        return self
+
+    def set_sampler(self, sampler: Any) -> Any:
+        """Replaces the sampler, and returns the old one."""
+        sampler, old = _part("sampler", sampler, Sampler, RandomSampler), vars(self).get("_sampler")
+        sampler._attach(self._storage)
+        with self._storage._lock:
+            self._sampler, sampler._rng = sampler, self._rng
+            self._queue.clear()
+        return old
+
+    def set_rng(self, generator: torch.Generator | None) -> None:
+        """Replaces the source of the draws."""
+        if not isinstance(generator, torch.Generator | None):
+            raise TypeError(f"generator must be a torch.Generator, got {generator!r}.")
+        self._rng = self._sampler._rng = generator
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns a copy of the items, and of all that decides the next samples."""
+        with self._storage._lock:
+            return saving.state_of(self, copy=True)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Restores a state. An error leaves the buffer as it was."""
+        with self._storage._lock:
+            saving.restore(self, state_dict)
+
+    def dumps(self, path: str | os.PathLike[str]) -> None:
+        """Saves the state in a folder. If that is cut short, the folder's last checkpoint stands."""
+        with self._storage._lock:
+            saving.dump(self, path)
+
+    def loads(self, path: str | os.PathLike[str], *, allow_pickle: bool = False) -> None:
+        """Restores a checkpoint, ours or TorchRL's. An error leaves the buffer as it was.
+
+        Args:
+            path: The folder. :doc:`/formats` describes it.
+            allow_pickle: Whether to load objects of other classes than Python's, NumPy's and torch's
+                plain data. That runs code from the files.
+        """
+        with self._storage._lock:
+            saving.load(self, path, allow_pickle)
+
+    save = dump = dumps
+    load = loads
+
+    def __len__(self) -> int:
+        return len(self._storage)
+
+    def __iter__(self) -> Iterator[Any]:
+        ran_out = False
+        while not ran_out:
+            data, _, ran_out = self._next(None)
+            yield data
+
+    def __getitem__(self, index: Any) -> Any:
+        storage, key = self._storage, _as_entry(index)
+        with storage._lock:
+            slots = self._slots(slice(None) if key else index)
+            if key and not len(self._transform):
+                if (entry := storage._entry(key, slots)) is None:
+                    raise KeyError(f"The stored items lack {key!r}.")
+                return entry
+            data = self._gather(slots)
+        data = self._transform(self._labelled(data, as_index(storage, slots.numpy()), {}))
+        return data[key] if key else data
+
+    def __setitem__(self, index: Any, data: Any) -> None:
+        storage, key = self._storage, _as_entry(index)
+        with storage._lock:
+            if not key:
+                slots = self._slots(index)
+                storage._replace(slots, self._unlabelled(self._transform.inv(data)))
+                if isinstance(self._sampler, PrioritizedSampler):
+                    self._sampler._renew(slots.flatten().numpy(), storage)
+            elif isinstance(storage, TensorStorage):
+                storage._replace_entry(key, self._slots(slice(None)), data)
+            else:
+                raise TypeError("A ListStorage replaces whole items, not one entry of each.")
+
+    def __repr__(self) -> str:
+        parts = f"{self._storage}, {type(self._sampler).__name__}, batch_size={self._batch_size}"
+        return f"{type(self).__name__}({parts})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self._storage._lock:
+            return vars(self) | {"_executor": None, "_queue": saving.prefetched(self)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _queue=saving.as_queue(state["_queue"]))
+
+    # What the tensordict buffers add to.
+
+    def _write(self, data: Any, batched: bool, update_priority: bool | None) -> Any:
+        return self._writer.extend(data) if batched else self._writer.add(data)
+
+    def _labelled(self, data: Any, index: Any, info: dict[Any, Any]) -> Any:
+        return data
+
+    def _unlabelled(self, data: Any) -> Any:
+        return data
+
+    # Drawing a batch.
+
+    def _slots(self, index: Any) -> Tensor:
+        time_dim = self.dim_extend if self.dim_extend < self._storage.ndim else 0
+        return self._storage._slots(index, time_dim)
+
+    def _next(self, batch_size: int | None) -> tuple[Any, dict[Any, Any], bool]:
+        if batch_size is None:
+            if (batch_size := self._batch_size) is None:
+                raise ValueError("Give a batch_size, to sample() or to the buffer.")
+        elif type(batch_size) is not int or batch_size < 1:
+            batch_size = check_positive_int("batch_size", batch_size)
+        if self._prefetch and batch_size == self._batch_size:
+            with self._storage._lock:
+                self._fill_queue(1)
+                future, ran_out = self._queue.popleft()
+                if not ran_out:
+                    self._fill_queue(self._prefetch)
+            data, info = future.result()
+            return data, info, ran_out
+        with self._storage._lock:
+            index, info = self._sampler.sample(self._storage, batch_size)
+            ran_out, data = self._sampler.ran_out, self._gather(self._drawn_slots(index))
+        data, info = self._finish(data, index, info)
+        return data, info, ran_out
+
+    def _fill_queue(self, size: int) -> None:
+        """Draws here, so that a seed fixes the batches. It stops with a pass, as new data may follow."""
+        storage, queue = self._storage, self._queue
+        self._executor = self._executor or ThreadPoolExecutor(1, "prefetch")
+        while len(queue) < size and not (queue and queue[-1][1]):
+            index, info = self._sampler.sample(storage, self._batch_size)
+            future = self._executor.submit(self._prepare, index, info, torch.is_grad_enabled())
+            storage._readers = [*(x for x in storage._readers if not x.done()), future]
+            queue.append((future, self._sampler.ran_out))
+
+    def _prepare(self, index: Any, info: dict[Any, Any], with_grad: bool) -> tuple[Any, Any]:
+        with torch.set_grad_enabled(with_grad):
+            return self._finish(self._gather(self._drawn_slots(index)), index, info)
+
+    def _drawn_slots(self, index: Any) -> Tensor:
+        if not isinstance(index, tuple):
+            return index
+        slots, *others = index
+        for size, part in zip(self._storage._lanes, others, strict=True):
+            slots = slots * size + part
+        return slots
+
+    def _gather(self, slots: Tensor) -> Any:
+        data = self._storage._read(slots)
+        if not isinstance(self._storage, TensorStorage):
+            if not slots.ndim:
+                return detached(data)
+            join = self._collate_fn or collate
+            return join(data) if slots.ndim == 1 else collate([join(row) for row in data])
+        return self._collate_fn(data) if self._collate_fn and slots.ndim else data
+
+    def _finish(self, data: Any, index: Any, info: dict[Any, Any]) -> tuple[Any, dict[Any, Any]]:
+        data = self._labelled(data, index, info)
+        if type(index) is tuple and index[0].ndim == 2 and isinstance(data, TensorDictBase):
+            data.names = [None, getattr(self._sampler, "time_dim_name", None)]
+        if self._transform._links:
+            data = self._transform(data)
+        if self._pin_memory:
+            data = tree_map_only(Tensor, Tensor.pin_memory, data)
+        info["index"] = index
+        return data, info
+
+
+def _part(name: str, given: Any, kind: type, default: Callable[[], Any]) -> Any:
+    part = default() if given is None else given() if callable(given) else given
+    if not isinstance(part, kind):
+        raise TypeError(f"{name} must be one of this package's {name}s, got {part!r}.")
+    return part
+
+
+def _as_entry(index: Any) -> Any:
+    first = index[0] if isinstance(index, tuple) and index else index
+    return as_key(index) if isinstance(first, str) else None
+
+
+def _transposed(data: Any, dim: int) -> Any:
+    if not dim or isinstance(data, list):
+        return data
+
+    def swap(x: Any) -> Any:
+        if getattr(x, "ndim", 0) <= dim:
+            raise ValueError(
+                f"The storage grows along dimension {dim}, but the data has the batch shape "
+                f"{list(getattr(x, 'shape', ()))}. Write [envs, time], or change ndim or dim_extend."
+            )
+        return x.transpose(0, dim) if is_tensor_collection(x) else x.swapaxes(0, dim)
+
+    return tree_map(swap, data, is_leaf=is_tensor_collection)

@@ -1,0 +1,227 @@
+"""Prioritized experience replay."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchrl_modules_ref._core.checks import check_choice, check_positive_int
+from torchrl_modules_ref.data.replay.samplers import Draw, Sampler, as_index, size_of
+from torchrl_modules_ref.data.replay.storage import Storage
+from torchrl_modules_ref.data.replay.sum_tree import SumTree
+
+# Below this, the sum of any number of weights is finite.
+GREATEST_WEIGHT = 1e280
+REDUCTIONS = {
+    "max": lambda x: x.amax(-1),
+    "min": lambda x: x.amin(-1),
+    "mean": lambda x: x.mean(-1),
+    "median": lambda x: x.median(-1).values,
+}
+
+
+class PrioritizedSampler(Sampler):
+    r"""Draws items in proportion to a power of their priorities (Schaul et al., 2016).
+
+    .. math::
+
+        P(i) \propto (p_i + \epsilon)^\alpha, \qquad w_i = \big(P(i) / \min_j P(j)\big)^{-\beta}
+
+    A new item has the greatest priority so far, which is at least 1. The weights :math:`w_i`, under
+    ``"priority_weight"``, undo the bias, and the losses apply them. A draw and an update cost
+    :math:`O(\log n)`, and the tree takes 12 bytes an item.
+
+    Args:
+        max_capacity: At least the storage's ``max_size``.
+        alpha: :math:`\alpha`. 0 is uniform.
+        beta: :math:`\beta`. Assign to the attribute to anneal it.
+        eps: :math:`\epsilon`.
+        dtype: The dtype of the weights. The sums are float64.
+        reduction: How an item with several priorities gets one: ``"max"``, ``"min"``, ``"mean"`` or
+            ``"median"``.
+        max_priority_within_buffer: Whether a new item has the greatest priority of the stored items.
+
+    Examples:
+        The odds are :math:`\sqrt 1 : \sqrt 9`, so the second item's weight is :math:`3^{-2}`.
+
+        >>> import torch
+        >>> from torchrl_modules_ref.data import PrioritizedSampler, ReplayBuffer
+        >>> buffer = ReplayBuffer(sampler=PrioritizedSampler(1000, alpha=0.5, beta=2.0))
+        >>> buffer.update_priority(buffer.extend(torch.arange(2)), torch.tensor([1.0, 9.0]))
+        >>> batch, info = buffer.sample(50_000, return_info=True)
+        >>> round(4 * batch.float().mean().item(), 1), info["priority_weight"][batch == 1][0]
+        (3.0, tensor(0.1111))
+    """
+
+    _keeps = "priorities"
+
+    def __init__(
+        self,
+        max_capacity: int,
+        alpha: float,
+        beta: float,
+        eps: float = 1e-8,
+        dtype: torch.dtype = torch.float32,
+        reduction: str = "max",
+        max_priority_within_buffer: bool = False,
+    ) -> None:
+        check_choice("reduction", reduction, REDUCTIONS)
+        check_choice("dtype", dtype, (torch.float32, torch.float64))
+        self.max_size = check_positive_int("max_capacity", max_capacity)
+        self._alpha, self._eps = _checked("alpha", alpha), _checked("eps", eps)
+        self.beta, self.dtype, self.reduction = beta, dtype, reduction
+        self._within_buffer = max_priority_within_buffer
+        self._tree, self._max_priority = SumTree(1), 1.0
+        self._life, self._seen = -1, 0  # how far the tree has followed the storage
+
+    @property
+    def alpha(self) -> float:
+        """The exponent of the priorities. A new value applies to the stored ones too."""
+        return self._alpha
+
+    @alpha.setter
+    def alpha(self, value: float) -> None:
+        value, slots = _checked("alpha", value), np.flatnonzero(self._tree.weights)
+        if len(slots) and value != self._alpha:
+            if not self._alpha:
+                raise ValueError("With alpha=0 no priority was kept. Make a new sampler.")
+            self._assign(slots, _power(self._tree.weights[slots], value / self._alpha))
+        self._alpha = value
+
+    @property
+    def beta(self) -> float:
+        """The exponent of the importance weights."""
+        return self._beta
+
+    @beta.setter
+    def beta(self, value: float) -> None:
+        self._beta = _checked("beta", value)
+
+    def sample(self, storage: Storage, batch_size: int) -> Draw:
+        """Returns an index into the storage, and the items' ``"priority_weight"``."""
+        size_of(storage)
+        self._catch_up(storage)
+        slots, weights = self._draw(self._tree, batch_size)
+        return as_index(storage, slots), {"priority_weight": weights}
+
+    def update_priority(self, index: Any, priority: Any, *, storage: Any = None) -> None:
+        """Sets the priorities of stored items, all or none. The last of a repeated index counts."""
+        if storage is None:
+            raise ValueError("Pass the storage, or call the buffer's update_priority().")
+        slots, weights = _slots(index, storage), self._weights(priority)
+        if weights.size not in (1, len(slots)):
+            raise ValueError(f"Got {weights.size} priorities for {len(slots)} items.")
+        if len(slots):
+            self._catch_up(storage)
+            self._assign(slots, weights if weights.size > 1 else np.full(len(slots), weights[0]))
+            self._max_priority = max(self._max_priority, _numbers(priority).max().item())
+
+    def _weights(self, priority: Any) -> np.ndarray:
+        values = _numbers(priority)
+        if values.size and not (values.min() >= 0 and values.max() < math.inf):
+            wrong = values[~(np.isfinite(values) & (values >= 0))][0]
+            raise ValueError(f"A priority must be finite and not negative, got {wrong}.")
+        return _power(values + self._eps, self._alpha)
+
+    def _default_weight(self) -> float:
+        if self._within_buffer and self._tree.total:
+            return self._tree.greatest
+        return (self._max_priority + self._eps) ** self._alpha
+
+    def _renew(self, slots: np.ndarray, storage: Storage) -> None:
+        """Treats replaced items as new ones."""
+        self._catch_up(storage)
+        self._assign(slots, np.full(len(slots), self._default_weight()))
+
+    def _assign(self, slots: np.ndarray, weights: np.ndarray) -> None:
+        self._tree.assign(slots, weights)
+
+    def _catch_up(self, storage: Storage) -> None:
+        """Gives the items that have been written since the last call their first priority."""
+        size = storage._rows * storage._width
+        if (self._life, self._tree.size) != (storage._life, size):
+            self._tree, self._max_priority = SumTree(size), 1.0
+            self._life, self._seen = storage._life, 0
+        if self._seen < storage._clock:
+            weight = self._default_weight()
+            for start, stop in storage._spans(self._seen):
+                slots = storage._slots_of(start, stop)
+                self._tree.assign(slots, np.full(len(slots), weight))
+            self._seen = storage._clock
+
+    def _draw(self, tree: SumTree, count: int) -> tuple[np.ndarray, Tensor]:
+        if not tree.total:
+            raise RuntimeError("Every priority is 0, so no item can be drawn. Use eps > 0.")
+        slots = tree.find(self._shares(count))
+        weights = (tree.least / tree.weights[slots]) ** self._beta
+        return slots, torch.from_numpy(weights).to(self.dtype)
+
+    def _attach(self, storage: Storage) -> None:
+        if storage.max_size > self.max_size:
+            raise ValueError(
+                f"max_capacity={self.max_size} is less than the storage's max_size={storage.max_size}."
+            )
+        super()._attach(storage)
+
+    def _state(self, storage: Storage) -> dict[str, Any]:
+        self._catch_up(storage)
+        weights = torch.tensor(self._tree.weights[: len(storage)])
+        settings = {"alpha": self._alpha, "beta": self._beta, "eps": self._eps}
+        return {"priorities": {"weights": weights, "max_priority": self._max_priority} | settings}
+
+    def _restored(self, state: Mapping[str, Any], storage: Storage) -> dict[str, Any]:
+        if (saved := state.get("priorities")) is None:
+            return {}
+        weights = _numbers(saved["weights"]).copy()
+        if (
+            len(weights) != len(storage)
+            or not ((weights >= 0) & (weights <= GREATEST_WEIGHT)).all()
+        ):
+            raise ValueError("The saved priorities do not fit the saved items.")
+        tree = SumTree(storage._rows * storage._width)
+        tree.assign(np.arange(len(weights)), weights)
+        names = ("alpha", "beta", "eps", "max_priority")
+        settings = {f"_{name}": _checked(name, saved[name]) for name in names}
+        return settings | {"_tree": tree, "_life": storage._life, "_seen": storage._clock}
+
+
+def _checked(name: str, value: float) -> float:
+    if not 0 <= value < math.inf:
+        raise ValueError(f"{name} must be finite and not negative, got {value}.")
+    return float(value)
+
+
+def _power(values: np.ndarray, exponent: float) -> np.ndarray:
+    if values.size and exponent * math.log(max(values.max(), 1)) > math.log(GREATEST_WEIGHT):
+        raise ValueError(f"A priority to the power alpha must be below {GREATEST_WEIGHT}.")
+    return values**exponent
+
+
+def _numbers(values: Any) -> np.ndarray:
+    if isinstance(values, Tensor):
+        values = values.detach().to("cpu", torch.float64).numpy()
+    return np.asarray(values, np.float64).ravel()
+
+
+def _slots(index: Any, storage: Storage) -> np.ndarray:
+    """Reads an index as the buffer returns it: one tensor, or a tensor for each dimension."""
+    if isinstance(index, tuple) and len(index) == storage.ndim:
+        index = torch.stack([torch.as_tensor(part) for part in index], -1)
+    index = index.numpy(force=True) if isinstance(index, Tensor) else np.asarray(index)
+    if not index.size:
+        return np.zeros(0, np.int64)
+    if index.dtype.kind not in "iu" or (storage.ndim > 1 and index.shape[-1:] != (storage.ndim,)):
+        raise ValueError(
+            f"The index must hold integers, {storage.ndim} for each item, but is {index.dtype} of "
+            f"shape {list(index.shape)}."
+        )
+    try:
+        return np.ravel_multi_index(tuple(index.reshape(-1, storage.ndim).T), storage.shape)
+    except ValueError:
+        raise IndexError(
+            f"The index runs from {index.min()} to {index.max()}, beyond the stored items, whose "
+            f"shape is {list(storage.shape)}."
+        ) from None

@@ -1,0 +1,239 @@
+"""Samplers of consecutive steps."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import NestedKey
+from tensordict.utils import expand_as_right
+from torch import Tensor
+
+from torchrl_modules_ref._core.checks import check_choice, check_positive_int
+from torchrl_modules_ref._core.keys import as_key, as_keys, key_path
+from torchrl_modules_ref.data.replay.samplers import Deck, Draw, Sampler, size_of
+from torchrl_modules_ref.data.replay.storage import Storage
+from torchrl_modules_ref.data.replay.trajectories import Boundaries, Trajectories
+
+MASK = ("collector", "mask")
+# For how many slice lengths the trajectories are remembered.
+REMEMBERED = 4
+
+
+class SliceSampler(Sampler):
+    """Draws a trajectory uniformly, and then a slice of it uniformly.
+
+    A slice never crosses the end of an episode, or the place where new steps meet the oldest. By
+    default a trajectory ends at ``("next", "done")``, and wherever ``("collector", "traj_ids")`` or
+    ``"episode"`` changes. Any of the five arguments below replaces those defaults.
+
+    Args:
+        num_slices: How many slices make a batch.
+        slice_len: Or else, how many steps make a slice. Either must divide the batch size.
+        end_key: A flag that ends a trajectory.
+        end_keys: Several such flags.
+        traj_key: An id that changes with the trajectory.
+        ends: The flags as a tensor in the storage's shape, for data that does not change.
+        trajectories: The ids, likewise.
+        cache_values: A speed hint without effect: only new steps are ever scanned.
+        truncated_key: The flag to set at each slice's end, with ``"done"`` beside it, or ``None``.
+        init_key: The flag to set at each slice's start, if it is stored, or ``None``.
+        strict_length: Whether to pass over trajectories that are too short, or else take them whole.
+        pad_output: Whether to fill a short slice up by repeating its last step.
+        output_layout: ``"flat"`` joins the slices. ``"batch_time"`` stacks them, pads them, and
+            marks their ends with ``slice_end_key`` in place of ``truncated_key``.
+        slice_end_key: That mark.
+        time_dim_name: The name of the stacked slices' second dimension.
+        compile: A speed hint without effect.
+        span: By how many steps a slice may overhang its trajectory, on both sides or as a pair. It
+            is then cut short. ``True`` is all but one, which makes a trajectory's steps equally likely.
+        use_gpu: A speed hint without effect.
+
+    Keys:
+        A :class:`TensorDictReplayBuffer` writes the flags (``[*batch, 1]``) into the sample, and where
+        slices may be padded, ``("collector", "mask")`` (``[*batch]``). Others return them as ``info``.
+
+    Examples:
+        Only one trajectory has three steps.
+
+        >>> from tensordict import TensorDict
+        >>> from torchrl_modules_ref.data import LazyTensorStorage, SliceSampler, TensorDictReplayBuffer
+        >>> sampler = SliceSampler(slice_len=3)
+        >>> buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(10), sampler=sampler)
+        >>> _ = buffer.extend(TensorDict(x=[1, 2, 3, 4, 5], episode=[0, 0, 1, 1, 1], batch_size=5))
+        >>> batch = buffer.sample(6)
+        >>> batch["x"], batch["next", "truncated"].flatten().int().tolist()
+        (tensor([3, 4, 5, 3, 4, 5]), [0, 0, 1, 0, 0, 1])
+    """
+
+    def __init__(
+        self,
+        *,
+        num_slices: int | None = None,
+        slice_len: int | None = None,
+        end_key: NestedKey | None = None,
+        end_keys: Sequence[NestedKey] | None = None,
+        traj_key: NestedKey | None = None,
+        ends: Tensor | None = None,
+        trajectories: Tensor | None = None,
+        cache_values: bool = False,
+        truncated_key: NestedKey | None = ("next", "truncated"),
+        init_key: NestedKey | None = "is_init",
+        strict_length: bool = True,
+        pad_output: bool = False,
+        output_layout: str = "flat",
+        slice_end_key: NestedKey | None = ("collector", "slice_end"),
+        time_dim_name: str | None = "time",
+        compile: bool | dict[str, Any] = False,
+        span: bool | int | tuple[bool | int, bool | int] = False,
+        use_gpu: torch.device | bool = False,
+    ) -> None:
+        if (num_slices is None) == (slice_len is None):
+            raise ValueError("Give either num_slices or slice_len.")
+        check_choice("output_layout", output_layout, ("flat", "batch_time"))
+        self.num_slices = (
+            None if num_slices is None else check_positive_int("num_slices", num_slices)
+        )
+        self.slice_len = None if slice_len is None else check_positive_int("slice_len", slice_len)
+        self.span = tuple(span) if isinstance(span, Sequence) else (span, span)
+        if len(self.span) != 2 or not all(isinstance(x, int) and x >= 0 for x in self.span):
+            raise ValueError(f"span must be a flag or a number of steps, or two, got {span!r}.")
+        self.truncated_key, self.init_key, self.slice_end_key = (
+            key and as_key(key) for key in (truncated_key, init_key, slice_end_key)
+        )
+        self.strict_length, self.pad_output = strict_length, pad_output
+        self.output_layout, self.time_dim_name = output_layout, time_dim_name
+        flags = [*as_keys(end_key, "end_key"), *as_keys(end_keys, "end_keys"), ends]
+        ids = [*as_keys(traj_key, "traj_key"), trajectories]
+        self._boundaries = Boundaries(*([x for x in xs if x is not None] for xs in (flags, ids)))
+        self._known: dict[int, Trajectories] = {}
+
+    def sample(self, storage: Storage, batch_size: int) -> Draw:
+        """Returns an index for each dimension of the storage, and the flags of the slices."""
+        count, length = self._split(storage, batch_size)
+        known = self._trajectories(storage, length)
+        lanes, firsts, stops = known.at(self._choose(storage, len(known), count))
+        full = np.minimum(stops - firsts, length)
+        left, right = (full - 1 if x is True else np.minimum(x, full - 1) for x in self.span)
+        starts = firsts - left
+        starts += self._integers(stops - full + right + 1 - starts, len(lanes))
+        stops, starts = np.minimum(starts + full, stops), np.maximum(starts, firsts)
+        return self._slices(storage, lanes, starts, stops - starts, length)
+
+    def _choose(self, storage: Storage, available: int, count: int) -> np.ndarray:
+        return self._integers(available, count)
+
+    def _split(self, storage: Storage, batch_size: int) -> tuple[int, int]:
+        """Returns the number of slices and their length."""
+        size_of(storage)
+        if storage._item_dims:
+            raise ValueError(
+                "Slices are made of single steps, but each stored item is a batch. Flatten the data, "
+                f"or give the storage ndim={storage.ndim + storage._item_dims}."
+            )
+        name = "slice_len" if self.num_slices is None else "num_slices"
+        other, rest = divmod(batch_size, given := getattr(self, name))
+        if rest:
+            raise ValueError(f"{name}={given} must divide the batch size, {batch_size}.")
+        return (other, given) if self.num_slices is None else (given, other)
+
+    def _trajectories(self, storage: Storage, length: int) -> Trajectories:
+        shortest = length if self.strict_length else 1
+        known = self._known.pop(shortest, None)
+        known = Trajectories(self._boundaries, shortest) if known is None else known
+        self._known = dict([*self._known.items(), (shortest, known)][-REMEMBERED:])
+        known.catch_up(storage)
+        if not len(known):
+            every = self._trajectories(storage, 1)
+            _, starts, stops = every.at(np.arange(len(every)))
+            raise RuntimeError(
+                f"A slice has {length} steps, but the longest stored trajectory has "
+                f"{(stops - starts).max()}. Ask for shorter slices, or pass strict_length=False."
+            )
+        return known
+
+    def _slices(
+        self, storage: Storage, lanes: Any, starts: Any, lengths: Any, length: int
+    ) -> tuple[Any, dict[Any, Any]]:
+        steps, lasts = np.arange(length), lengths[:, None] - 1
+        times = starts[:, None] + np.minimum(steps, lasts)
+        slots = times % storage._rows * storage._width + lanes[:, None]
+        parts = (slots, steps <= lasts, steps == lasts, np.tile(steps == 0, (len(slots), 1)))
+        stacks = self.output_layout == "batch_time"
+        if not stacks:
+            parts = tuple(x.ravel() if self.pad_output else x[parts[1]] for x in parts)  # type: ignore[assignment]
+        index, real, last, first = map(torch.from_numpy, parts)
+        info: dict[Any, Tensor] = {}
+        if stacks and self.slice_end_key:
+            info[self.slice_end_key] = last.unsqueeze(-1)
+        elif not stacks and self.truncated_key:
+            info |= _cut(storage, self.truncated_key, index, last)
+        if self.init_key and (stored := storage._entry(self.init_key, index)) is not None:
+            info[self.init_key] = _raised(stored, first)
+        if (stacks or self.pad_output) and (any(self.span) or not self.strict_length):
+            stored = storage._entry(MASK, index)
+            info[MASK] = real if stored is None else stored & real.to(stored.device)
+        return storage._coordinates(parts[0]), info
+
+
+def _raised(flags: Tensor, where: Tensor) -> Tensor:
+    return flags.masked_fill(expand_as_right(where.to(flags.device), flags), True)
+
+
+def _cut(storage: Storage, key: NestedKey, slots: Tensor, last: Tensor) -> dict[Any, Tensor]:
+    """Returns the flags with each slice's end as a truncation, through which a loss bootstraps."""
+    keys = [key, *(as_key((*key_path(key)[:-1], name)) for name in ("done", "terminated"))]
+    truncated, done, terminated = stored = [storage._entry(key, slots) for key in keys]
+    never = torch.zeros_like(next((x for x in stored if x is not None), last.unsqueeze(-1)))
+    truncated = never if truncated is None else truncated
+    if terminated is None:
+        terminated = never if done is None else done.masked_fill(truncated.bool(), False)
+    done = truncated | terminated if done is None else done
+    return dict(zip(keys, (_raised(truncated, last), _raised(done, last), terminated), strict=True))
+
+
+class SliceSamplerWithoutReplacement(SliceSampler):
+    """Takes one slice of each trajectory in each pass. A loop over the buffer ends with the pass.
+
+    A write starts a new pass. :class:`SliceSampler` describes the slices and their keys.
+
+    Args:
+        drop_last: Whether to leave out a last batch that is not full.
+        shuffle: Whether each pass has a new random order, or else starts with the oldest.
+        **options: The arguments of :class:`SliceSampler`.
+
+    Examples:
+        >>> from tensordict import TensorDict
+        >>> from torchrl_modules_ref.data import ReplayBuffer, SliceSamplerWithoutReplacement
+        >>> sampler = SliceSamplerWithoutReplacement(slice_len=2, shuffle=False)
+        >>> buffer = ReplayBuffer(sampler=sampler, batch_size=4)
+        >>> _ = buffer.extend(TensorDict(episode=[7, 7, 7, 8, 8, 9, 9, 9], batch_size=8))
+        >>> [batch["episode"].tolist() for batch in buffer]
+        [[7, 7, 8, 8], [9, 9]]
+    """
+
+    _keeps = "trajectories"
+
+    def __init__(self, *, drop_last: bool = False, shuffle: bool = True, **options: Any) -> None:
+        super().__init__(**options)
+        self.drop_last, self.shuffle = drop_last, shuffle
+        self._deck, self._dealing_from = Deck(), (-1, 0)
+
+    @property
+    def ran_out(self) -> bool:
+        """Whether the last batch ended a pass over the trajectories."""
+        return self._deck.ran_out
+
+    def _choose(self, storage: Storage, available: int, count: int) -> np.ndarray:
+        if (available, (storage._edits, storage._clock)) != (self._deck.size, self._dealing_from):
+            self._deck.restart(available)
+            self._dealing_from = storage._edits, storage._clock
+        return self._deck.deal(count, self)
+
+    def _state(self, storage: Storage) -> dict[str, Any]:
+        current = self._dealing_from == (storage._edits, storage._clock)
+        return {"trajectories": self._deck.state()} if current else {}
+
+    def _restored(self, state: Mapping[str, Any], storage: Storage) -> dict[str, Any]:
+        deck = Deck.restored(state.get("trajectories"))
+        return {"_deck": deck, "_dealing_from": (storage._edits, storage._clock)}

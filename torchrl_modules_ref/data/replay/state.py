@@ -1,0 +1,112 @@
+"""A buffer's state: taking it, and restoring all of it or none."""
+
+import collections
+import contextlib
+import copy as copying
+import warnings
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchrl_modules_ref._core import checkpoints
+from torchrl_modules_ref._core.checks import check_format
+from torchrl_modules_ref._core.trees import from_plain, to_plain
+from torchrl_modules_ref.data.replay import foreign
+
+FORMAT, VERSION = "replay buffer", 1
+
+
+def state_of(buffer: Any, copy: bool) -> dict[str, Any]:
+    storage, rng = buffer._storage, buffer._rng
+    storage._settle()
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "storage": storage._state(copy),
+        "sampler": buffer._sampler._state(storage),
+        "write_count": buffer.write_count,
+        "batch_size": buffer.batch_size,
+        "transforms": copying.deepcopy(dict(buffer._transform.state_dict())),
+        "generator": None if rng is None else (str(rng.device), rng.get_state()),
+        "prefetched": to_plain(prefetched(buffer)),
+    }
+
+
+def prefetched(buffer: Any) -> list[tuple[Any, bool]]:
+    return [(future.result(), last) for future, last in buffer._queue if not future.exception()]
+
+
+def as_queue(batches: list[tuple[Any, bool]]) -> Any:
+    queue: Any = collections.deque((Future(), last) for _, last in batches)
+    for (future, _), (batch, _) in zip(queue, batches, strict=True):
+        future.set_result(batch)
+    return queue
+
+
+def restore(buffer: Any, state: Mapping[str, Any]) -> None:
+    check_format(state, FORMAT, VERSION)
+    storage, sampler, rng = buffer._storage, buffer._sampler, buffer._rng
+    storage._settle()
+    with _naming_gaps():
+        stored = storage._restored(state["storage"])
+        preview = object.__new__(type(storage))
+        vars(preview).update(vars(storage) | stored | {"_edits": storage._edits + 1})
+        sampling = sampler._restored(state["sampler"], preview)
+        queue = as_queue(from_plain(state["prefetched"]) if buffer._prefetch else [])
+        write_count, batch_size = int(state["write_count"]), state["batch_size"]
+        if state["generator"] is not None:
+            device, saved = state["generator"]
+            rng = torch.Generator(device) if rng is None else rng
+            saved = torch.Generator(rng.device).set_state(saved.clone()).get_state()
+        if unused := state["sampler"].keys() - {sampler._keeps}:
+            warnings.warn(
+                f"{type(sampler).__name__} has no use for the saved sampler's {unused.pop()}.",
+                stacklevel=2,
+            )
+        _load_transforms(buffer._transform, state["transforms"])
+    storage._adopt(stored)
+    vars(sampler).update(sampling)
+    buffer.set_rng(rng if state["generator"] is None else rng.set_state(saved))
+    buffer._queue, buffer._writer._write_count = queue, write_count
+    buffer._batch_size = buffer._batch_size or batch_size
+
+
+@contextlib.contextmanager
+def _naming_gaps() -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, AttributeError, IndexError) as error:
+        raise ValueError(f"The saved state is incomplete or malformed: {error!r}") from error
+
+
+def _load_transforms(transforms: Any, state: Mapping[str, Any]) -> None:
+    before = copying.deepcopy(transforms.state_dict())
+    try:
+        transforms.load_state_dict(copying.deepcopy(state))
+    except BaseException:
+        transforms.load_state_dict(before)
+        raise
+
+
+def dump(buffer: Any, path: Any) -> None:
+    checkpoints.write(Path(path), state_of(buffer, copy=False))
+
+
+def load(buffer: Any, path: Any, allow_pickle: bool) -> None:
+    folder = Path(path)
+    if not (folder / checkpoints.MANIFEST).exists() and foreign.is_torchrls(folder):
+        state = state_from_torchrl(buffer, folder, allow_pickle)
+    else:
+        state = checkpoints.read(folder, allow_pickle)
+    restore(buffer, state)
+
+
+def state_from_torchrl(buffer: Any, folder: Path, allow_pickle: bool) -> dict[str, Any]:
+    labels = hasattr(buffer, "priority_key")
+    state = foreign.read(folder, buffer._storage.ndim, labels, allow_pickle)
+    if buffer._sampler._keeps == "trajectories":  # TorchRL numbers them in another order
+        state["sampler"].pop("items", None)
+    return {"format": FORMAT, "version": VERSION, "prefetched": to_plain([])} | state

@@ -1,0 +1,187 @@
+"""The buffer that labels its samples, and the two with a prioritized sampler built in."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDict, TensorDictBase, is_tensorclass
+from torch import Tensor
+
+from torchrl_modules_ref._core.checks import require
+from torchrl_modules_ref._core.entries import entries, look_up, stack
+from torchrl_modules_ref._core.keys import as_key
+from torchrl_modules_ref.data.replay.buffer import ReplayBuffer, _part, eager
+from torchrl_modules_ref.data.replay.prioritized import REDUCTIONS, PrioritizedSampler
+from torchrl_modules_ref.data.replay.slices import MASK
+from torchrl_modules_ref.data.replay.storage import ListStorage, Storage
+
+
+class TensorDictReplayBuffer(ReplayBuffer):
+    """A buffer of tensordicts, whose samples carry their index and the sampler's figures.
+
+    Args:
+        priority_key: The entry from which a prioritized sampler takes priorities.
+        **options: The arguments of :class:`ReplayBuffer`.
+
+    Keys:
+        Writes ``"index"`` (``[*batch]``, or ``[*batch, ndim]`` for slices and with ``ndim > 1``), and
+        what the sampler adds. An ``"index"`` in written data is not stored.
+
+    Examples:
+        >>> from tensordict import TensorDict
+        >>> from torchrl_modules_ref.data import LazyTensorStorage, TensorDictReplayBuffer
+        >>> buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(100))
+        >>> _ = buffer.extend(TensorDict(x=[10, 11, 12], batch_size=3))
+        >>> batch = buffer.sample(4)
+        >>> batch["x"] - batch["index"]
+        tensor([10, 10, 10, 10])
+    """
+
+    def __init__(self, *, priority_key: NestedKey = "td_error", **options: Any) -> None:
+        super().__init__(**options)
+        self.priority_key = as_key(priority_key, "priority_key")
+
+    @eager
+    def update_tensordict_priority(self, data: TensorDictBase) -> None:
+        """Sets the priorities of a sample's items from its ``priority_key``, which a loss writes."""
+        if not isinstance(self._sampler, PrioritizedSampler):
+            return
+        index = require(data, "index", self, "Pass a sample of this buffer.")
+        require(data, self.priority_key, self, "Call the loss first, or change priority_key.")
+        dims = max(data.ndim - self._storage._item_dims, min(data.ndim, 1))
+        index = index[(slice(None),) * dims + (0,) * (data.ndim - dims)]
+        priority, real = self._priorities(data, dims), look_up(data, MASK)
+        if real is not None and real.ndim == dims:
+            index, priority = index[real], priority[real]
+        self.update_priority(index, priority)
+
+    def _priorities(self, data: TensorDictBase, dims: int) -> Tensor:
+        values = data.get(self.priority_key).detach()
+        if values.ndim == dims:
+            return values
+        self._sampler._weights(values)  # a reduction could hide a bad one
+        return REDUCTIONS[self._sampler.reduction](values.flatten(dims).double())
+
+    def _write(self, data: Any, batched: bool, update_priority: bool | None) -> Any:
+        if batched and isinstance(data, list) and data and isinstance(data[0], TensorDictBase):
+            data = stack(data, 0)
+        data, priority = self._unlabelled(data), None
+        if update_priority is not False and isinstance(self._sampler, PrioritizedSampler):
+            if update_priority and batched:
+                require(data, self.priority_key, self, "Add it, or leave update_priority out.")
+            if look_up(data, self.priority_key) is not None:
+                priority = self._priorities(data, self._storage.ndim - (not batched))
+                self._sampler._weights(priority)
+        with self._storage._lock:
+            index = super()._write(data, batched, update_priority)
+            if priority is not None:
+                self.update_priority(index, priority)
+        return index
+
+    def _unlabelled(self, data: Any) -> Any:
+        if is_tensorclass(data):
+            data = data.to_tensordict(retain_none=False)
+        if not isinstance(data, TensorDictBase):
+            raise TypeError(
+                f"{type(self).__name__} stores tensordicts, got {type(data).__name__}. For other "
+                "data, use ReplayBuffer."
+            )
+        return data.exclude("index") if "index" in data.keys() else data  # noqa: SIM118
+
+    def _labelled(self, data: Any, index: Any, info: dict[Any, Any]) -> Any:
+        if not isinstance(data, TensorDictBase):
+            return data
+        dims = (index[0] if type(index) is tuple else index).ndim
+        if type(index) is tuple:
+            index = torch.stack(index, -1)
+        fits = (
+            type(data) is TensorDict and data.ndim == dims and data.device in (None, index.device)
+        )
+        for key, value in (*info.items(), ("index", index)):
+            if data.ndim > dims:  # each item is a batch
+                value = value[(slice(None),) * dims + (None,) * (data.ndim - dims)]
+                value = value.expand(*data.shape, *value.shape[data.ndim :]).contiguous()
+            if fits and type(key) is str and value.is_cpu:
+                entries(data)[key] = value
+            else:
+                data.set(key, value)
+        return data
+
+
+class PrioritizedReplayBuffer(ReplayBuffer):
+    """A :class:`ReplayBuffer` with a :class:`PrioritizedSampler` of the storage's size.
+
+    Args:
+        alpha: The exponent of the priorities.
+        beta: The exponent of the importance weights.
+        eps: Added to each priority.
+        dtype: The dtype of the weights.
+        **options: The arguments of :class:`ReplayBuffer`. A ``sampler`` replaces the one made here.
+
+    Examples:
+        >>> import torch
+        >>> from torchrl_modules_ref.data import PrioritizedReplayBuffer
+        >>> buffer = PrioritizedReplayBuffer(alpha=1.0, beta=1.0, eps=0.0)
+        >>> index = buffer.extend(torch.tensor([10, 20, 30]))
+        >>> buffer.update_priority(index, torch.tensor([0.0, 5.0, 0.0]))
+        >>> buffer.sample(2, return_info=True)
+        (tensor([20, 20]), {'priority_weight': tensor([1., 1.]), 'index': tensor([1, 1])})
+    """
+
+    def __init__(
+        self,
+        *,
+        alpha: float,
+        beta: float,
+        eps: float = 1e-8,
+        dtype: torch.dtype = torch.float32,
+        **options: Any,
+    ) -> None:
+        super().__init__(**_with_sampler(options, alpha=alpha, beta=beta, eps=eps, dtype=dtype))
+
+
+class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer):
+    """A :class:`TensorDictReplayBuffer` with a :class:`PrioritizedSampler` of the storage's size.
+
+    Args:
+        alpha: The exponent of the priorities.
+        beta: The exponent of the importance weights.
+        eps: Added to each priority.
+        reduction: How an item with several priorities gets one.
+        **options: The arguments of :class:`TensorDictReplayBuffer`.
+
+    Keys:
+        Reads ``"td_error"``, where written data has it and in :meth:`update_tensordict_priority`.
+        Writes ``"index"`` and ``"priority_weight"`` (``[*batch]``).
+
+    Examples:
+        The second item is drawn four times as often, so it weighs a quarter.
+
+        >>> from tensordict import TensorDict
+        >>> from torchrl_modules_ref.data import TensorDictPrioritizedReplayBuffer
+        >>> buffer = TensorDictPrioritizedReplayBuffer(alpha=1.0, beta=1.0)
+        >>> _ = buffer.extend(TensorDict(x=[1, 2], batch_size=2))
+        >>> batch = buffer.sample(1000)
+        >>> buffer.update_tensordict_priority(batch.set("td_error", batch["x"] ** 2.0))
+        >>> batch = buffer.sample(1000)
+        >>> batch["priority_weight"][batch["x"] == 2][0]
+        tensor(0.2500)
+    """
+
+    def __init__(
+        self,
+        *,
+        alpha: float,
+        beta: float,
+        eps: float = 1e-8,
+        reduction: str = "max",
+        **options: Any,
+    ) -> None:
+        settings = {"alpha": alpha, "beta": beta, "eps": eps, "reduction": reduction}
+        super().__init__(**_with_sampler(options, **settings))
+
+
+def _with_sampler(options: dict[str, Any], **settings: Any) -> dict[str, Any]:
+    storage = _part("storage", options.get("storage"), Storage, partial(ListStorage, 1000))
+    sampler = options.get("sampler") or PrioritizedSampler(storage.max_size, **settings)
+    return options | {"storage": storage, "sampler": sampler}

@@ -1,0 +1,120 @@
+"""Finds the trajectories in a storage, at a cost that follows the writes and not its size."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import NestedKey
+from tensordict.utils import is_non_tensor
+from torch import Tensor
+
+from torchrl_modules_ref._core.entries import objects
+from torchrl_modules_ref._core.trees import object_array
+from torchrl_modules_ref.data.replay.storage import Storage
+
+DEFAULT_ENDS: list[NestedKey] = [("next", "done")]
+DEFAULT_IDS: list[NestedKey] = [("collector", "traj_ids"), "episode"]
+
+
+class Boundaries:
+    """Tells where a trajectory begins: after a flag, or where an id changes."""
+
+    def __init__(self, ends: Sequence[Any], ids: Sequence[Any]) -> None:
+        """Each source is a key, or a tensor in the storage's shape."""
+        self.are_chosen = bool(ends or ids)
+        self.ends, self.ids = (ends, ids) if self.are_chosen else (DEFAULT_ENDS, DEFAULT_IDS)
+
+    def begins(self, storage: Storage, times: np.ndarray, lanes: np.ndarray) -> np.ndarray:
+        """Whether each step is cut off from the one before. The ring's two ends always are."""
+        oldest, rows, width = storage._oldest, storage._rows, storage._width
+        result = (times <= oldest) | (times >= storage._clock)
+        now, before = (
+            (np.clip(t, oldest, storage._clock - 1) % rows * width + lanes).ravel()
+            for t in (times, times - 1)
+        )
+        found = [self._read(storage, source, before) for source in self.ends]
+        for source in self.ids:
+            if (ids := self._read(storage, source, now)) is not None:
+                found.append(ids != self._read(storage, source, before))
+        if not (cuts := [x for x in found if x is not None]):
+            raise KeyError(
+                f"To find the trajectories, the items need one of {[*self.ends, *self.ids]}. Store "
+                "one, or pass end_key, traj_key, ends or trajectories."
+            )
+        for cut in cuts:
+            result = result | cut.any(1).reshape(np.broadcast_shapes(times.shape, lanes.shape))
+        return result
+
+    def _read(self, storage: Storage, source: Any, slots: np.ndarray) -> Any:
+        if isinstance(source, Tensor):
+            if source.numel() < len(storage):
+                raise ValueError(
+                    f"ends or trajectories has {source.numel()} elements, for {len(storage)} items."
+                )
+            values: Any = source.flatten()[slots]
+        elif (values := storage._entry(source, torch.from_numpy(slots))) is None:
+            if self.are_chosen:
+                raise KeyError(f"The sampler needs the key {source!r}, which the items lack.")
+            return None
+        if not isinstance(values, Tensor):
+            values = objects(values) if is_non_tensor(values) else values
+            return object_array(values, (len(slots), -1))
+        return values.numpy(force=True).reshape(len(slots), -1)
+
+
+class Trajectories:
+    """The stored trajectories of at least a given length, in the order in which they ended.
+
+    Overwriting eats them from the front of that order, so those that are still long enough are
+    always its tail. Each lane's newest trajectory may yet grow, and is kept apart.
+    """
+
+    def __init__(self, boundaries: Boundaries, shortest: int) -> None:
+        self.boundaries, self.shortest = boundaries, shortest
+        self._edits, self._seen = -1, 0
+
+    def __len__(self) -> int:
+        return self._last - self._first + len(self._growing)
+
+    def catch_up(self, storage: Storage) -> None:
+        oldest, clock, lanes = storage._oldest, storage._clock, np.arange(storage._width)
+        if (self._edits, self._seen) == (storage._edits, clock):
+            return
+        if self._edits != storage._edits or self._seen <= oldest:
+            self._ended = np.zeros((3, 0), np.int64)  # lane, start and stop
+            self._first = self._last = 0
+            self._open, self._seen = np.full(len(lanes), oldest), oldest
+        self._edits = -1  # until the scan is through
+        for start, stop in storage._spans(self._seen):
+            times = np.arange(start, stop)[:, None]
+            begins = self.boundaries.begins(storage, times, lanes)
+            starts = np.maximum.accumulate(np.vstack([self._open, np.where(begins, times, 0)]))
+            step, lane = np.nonzero(begins & (times - starts[:-1] >= self.shortest))
+            self._add(np.stack([lane, starts[step, lane], start + step]))
+            self._open = starts[-1]
+        stops = self._ended[2, self._first : self._last]
+        self._first += int(stops.searchsorted(oldest + self.shortest))
+        self._growing = np.flatnonzero(clock - np.maximum(self._open, oldest) >= self.shortest)
+        self._edits, self._seen, self._oldest = storage._edits, clock, oldest
+
+    def at(self, ranks: np.ndarray) -> np.ndarray:
+        """Returns the lane, the first time and the time after the last, of some trajectories."""
+        found, places = np.empty((3, len(ranks)), np.int64), ranks + self._first
+        ended = places < self._last
+        found[:, ended] = self._ended[:, places[ended]]
+        if not ended.all():
+            lanes = self._growing[places[~ended] - self._last]
+            found[:, ~ended] = lanes, self._open[lanes], np.full(len(lanes), self._seen)
+        np.maximum(found[1], self._oldest, out=found[1])
+        return found
+
+    def _add(self, new: np.ndarray) -> None:
+        count = new.shape[1]
+        if self._last + count > self._ended.shape[1]:
+            kept = self._ended[:, self._first : self._last]
+            self._first, self._last = 0, kept.shape[1]
+            self._ended = np.empty((3, (self._last + count) * 3 // 2), np.int64)
+            self._ended[:, : self._last] = kept
+        self._ended[:, self._last : self._last + count] = new
+        self._last += count

@@ -1,0 +1,52 @@
+"""Decides where new items go."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrl_modules_ref.data.replay.storage import Storage
+
+
+class RoundRobinWriter:
+    """Fills the storage in order, and then overwrites the oldest items. It is the default.
+
+    Args:
+        compilable: A speed hint without effect.
+
+    Examples:
+        >>> import torch
+        >>> from torchrl_modules_ref.data import LazyTensorStorage, ReplayBuffer, RoundRobinWriter
+        >>> buffer = ReplayBuffer(storage=LazyTensorStorage(3), writer=RoundRobinWriter())
+        >>> buffer.extend(torch.tensor([10, 20, 30, 40]))
+        tensor([0, 1, 2, 0])
+        >>> buffer[:], buffer.write_count
+        (tensor([40, 20, 30]), 4)
+    """
+
+    _storage: Storage
+
+    def __init__(self, compilable: bool = False) -> None:
+        self._write_count = 0
+
+    def register_storage(self, storage: Storage) -> None:
+        """Chooses the storage to write to."""
+        self._storage = storage
+
+    def add(self, data: Any) -> int | Tensor:
+        """Writes one row, and returns its index."""
+        index = self._write(data, batched=False)
+        return int(index) if index.ndim == 1 else index
+
+    def extend(self, data: Any) -> Tensor:
+        """Writes a batch of rows, and returns the items' indices: ``[n]``, or ``[n, ndim]``."""
+        return self._write(data, batched=True)
+
+    def _write(self, data: Any, batched: bool) -> Tensor:
+        storage = self._storage
+        with storage._lock:
+            count = storage._append(data, batched)
+            slots = storage._slots_of(storage._clock - count, storage._clock)
+            self._write_count += count
+        parts = storage._coordinates(slots)
+        return parts[0] if storage.ndim == 1 else torch.stack(parts, -1)
