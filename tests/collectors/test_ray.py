@@ -48,13 +48,13 @@ def test_a_killed_actor_is_replaced_and_no_batch_is_lost_or_repeated(sync):
         batches = [collector.next()]
         collector.update_policy_weights_(Constant(8.0))
         batches += [collector.next() for _ in range(3)]
-        os.kill(victim := batches[-1]["pid"][0].item(), signal.SIGKILL)
+        os.kill(victim := batches[-1]["pid"].flatten()[0].item(), signal.SIGKILL)
         batches += list(collector)
-    steps = torch.cat(batches)
+    steps = torch.cat([batch.exclude("text", "next").reshape(-1) for batch in batches])
     assert len(steps) == len(steps["noise"].unique()) == 48
     pids = steps["pid"].unique()
     assert len(pids) == 2 + sync
-    assert (steps["action"][steps["pid"] == batches[-1]["pid"][0]] == 8).all()
+    assert (steps["action"][steps["pid"] == batches[-1]["pid"].flatten()[0]] == 8).all()
     assert victim not in batches[-1]["pid"]
     assert_unbroken(batches)
     for pid in pids:

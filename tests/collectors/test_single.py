@@ -181,3 +181,15 @@ def test_bad_arguments():
             take(env, **options)
     with pytest.raises(TypeError, match="frames_per_bach"):
         take(Walk, frames_per_bach=2)
+
+
+def test_a_hook_may_call_the_collector_and_a_pause_may_end_it():
+    options = {"replay_buffer": data.ReplayBuffer(), "frames_per_batch": 1}
+    collector = Collector(Walk, Constant(), **options)
+    collector.pre_collect_hook = lambda: collector.update_policy_weights_(Constant(2.0))
+    collector.start()
+    while len(collector.replay_buffer) < 20:
+        collector.state_dict()
+    with collector.pause():
+        collector.shutdown()
+    assert (collector._thread.is_alive(), collector.replay_buffer["action"].unique()) == (False, 2)

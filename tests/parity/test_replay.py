@@ -88,3 +88,18 @@ def test_a_seed_gives_the_same_episodes():
         results.append((seed, p.Collector(env, policy, frames_per_batch=100).next()))
     assert results[0][0] == results[1][0]
     assert_same(results[0][1], results[1][1])
+
+
+def test_importance_weights():
+    try:
+        samplers = [p.PrioritizedSampler(9, 0.6, 0.4) for p in BOTH]
+    except RuntimeError:
+        pytest.skip("TorchRL's sum tree needs torch 2.14")
+    weights = []
+    for p, sampler in zip(BOTH, samplers, strict=True):
+        buffer = p.TensorDictReplayBuffer(storage=p.LazyTensorStorage(9), sampler=sampler)
+        buffer.update_priority(buffer.extend(episode(4)), torch.tensor([0.5, 7.0, 2.0, 3.0]))
+        buffer.extend(episode(2))
+        batch = buffer.sample(2000)
+        weights.append(torch.zeros(6).scatter(0, batch["index"], batch["priority_weight"]))
+    torch.testing.assert_close(*weights)

@@ -47,15 +47,15 @@ def write(folder: Path, state: Any) -> None:
             _sweep(folder, token)
 
 
-def read(folder: Path, allow_pickle: bool) -> Any:
-    """Returns the state. Its tensors are read-only views of the file."""
+def read(folder: Path, allow_pickle: bool, bulk: tuple[str, ...]) -> Any:
+    """Returns the state. The tensors under the path ``bulk`` are read-only views of the file."""
     if not folder.is_dir():
         raise FileNotFoundError(f"{folder} is not a folder, so it holds no checkpoint.")
     with _locked(folder, exclusive=False):
         files = _manifest(folder)
         (path, text), (_, memory) = (_verified(folder, files[x]) for x in ("state", "tensors"))
     try:
-        return decode(json.loads(text[:]), memory, allow_pickle)
+        return decode(json.loads(text[:]), memory, allow_pickle, bulk)
     except NeedsPickleError as error:
         raise ValueError(
             f"{path} holds a pickled {error}, and loading that can run code. If you trust the "

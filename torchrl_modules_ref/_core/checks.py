@@ -82,7 +82,9 @@ def check_format(saved: Any, name: str, version: int, source: str = "The state")
     """Refuses stored data of another kind, or of a later release."""
     if not (isinstance(saved, Mapping) and saved.get("format") == name):
         raise ValueError(f"{source} is not that of a {name} of torchrl_modules_ref.")
-    if saved.get("version") not in range(1, version + 1):
+    if type(saved.get("version")) is not int:
+        raise ValueError(f"{source} is damaged: its version is {saved.get('version')!r}.")
+    if not 1 <= saved["version"] <= version:
         raise ValueError(
             f"{source} has version {saved.get('version')!r}, and this release reads up to {version}. "
             "Upgrade torchrl_modules_ref."

@@ -35,7 +35,8 @@ class Encoder:
         if kind is list:
             return [self.encode(item) for item in x]
         if kind in (dict, OrderedDict):
-            return {"dict": [[self.encode(k), self.encode(v)] for k, v in x.items()]}
+            tag = "dict" if kind is dict else "ordered_dict"
+            return {tag: [[self.encode(k), self.encode(v)] for k, v in x.items()]}
         if kind in SEQUENCES.values():
             return {kind.__name__: [self.encode(item) for item in x]}
         if kind is float:
@@ -75,21 +76,27 @@ class NeedsPickleError(Exception):
     """The data holds an object of this class, which only ``pickle`` can rebuild."""
 
 
-def decode(x: Any, memory: Any, allow_pickle: bool) -> Any:
-    """Undoes the encoder. The tensors are views of ``memory``: copy them, and never write to them."""
+def decode(x: Any, memory: Any, allow_pickle: bool, bulk: tuple[str, ...]) -> Any:
+    """Undoes the encoder.
 
-    def value(x: Any) -> Any:
+    The tensors in the dictionary at the path ``bulk`` are views of ``memory``, and must never be
+    written to. All others are copies.
+    """
+
+    def value(x: Any, path: tuple[Any, ...] = (None,)) -> Any:
         if type(x) is list:
             return [value(item) for item in x]
         if type(x) is not dict:
             return x
         ((tag, content),) = x.items()
-        if tag == "dict":
-            return {value(k): value(v) for k, v in content}
+        if tag in ("dict", "ordered_dict"):
+            pairs = ((value(k), value(v, (*path, k))) for k, v in content)
+            return dict(pairs) if tag == "dict" else OrderedDict(pairs)
         if tag in SEQUENCES:
             return SEQUENCES[tag](value(content))
         if tag == "tensor":
-            return view_of(memory, content[0], DTYPES[content[1]], content[2])
+            view = view_of(memory, content[0], DTYPES[content[1]], content[2])
+            return view if path[:-1] == bulk else view.clone()
         if tag in ("float", "dtype"):
             return float(content) if tag == "float" else DTYPES[content]
         raw = memory[content[0] : content[0] + content[1]]
@@ -102,7 +109,7 @@ def decode(x: Any, memory: Any, allow_pickle: bool) -> Any:
             return pickle.loads(raw)
         return {"bytes": raw}[tag]
 
-    return value(x)
+    return value(x, ())
 
 
 def _plain_dtype(name: str) -> np.dtype:

@@ -185,7 +185,8 @@ class BaseCollector:
     @contextlib.contextmanager
     def pause(self) -> Iterator[None]:
         """Holds the thread of :meth:`start` between two batches, during a ``with`` block."""
-        with self._turnstile, self._lock:
+        from_a_hook = threading.current_thread() is self._thread
+        with contextlib.nullcontext() if from_a_hook else self._turnstile, self._lock:
             self._check_open()
             yield
 
@@ -304,10 +305,16 @@ class BaseCollector:
     def _fill(self) -> None:
         try:
             while self._frames < self.total_frames and not self._stopping.is_set():
-                with self._turnstile:  # a lock is not fair, and this lets a waiting caller in
-                    pass
-                with self._lock:
-                    self._deliver()
+                # A lock is not fair, and the turnstile lets a waiting caller in. Neither wait is
+                # for long, because the caller may shut down while it has them.
+                if not self._turnstile.acquire(timeout=0.1):
+                    continue
+                self._turnstile.release()
+                if self._lock.acquire(timeout=0.1):
+                    try:
+                        self._deliver()
+                    finally:
+                        self._lock.release()
         except BaseException as error:
             self._failures.append(error)
             raise

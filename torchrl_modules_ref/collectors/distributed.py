@@ -33,7 +33,7 @@ class RayCollector(BaseCollector):
         max_frames_per_traj: Truncates episodes. -1 does not.
         init_random_frames: How many frames have random actions.
         split_trajs: Whether to give each trajectory a row of its own.
-        sync: Whether the actors share each batch, which is joined along its first dimension.
+        sync: Whether the actors share each batch, which then has a first dimension for them.
             Otherwise each yields whole batches, at its own pace.
         ray_init_config: The arguments of ``ray.init``.
         remote_configs: Ray's options for every actor, such as ``num_cpus``, or a list for each.
@@ -47,8 +47,8 @@ class RayCollector(BaseCollector):
         >>> from torchrl_modules_ref.collectors.distributed import RayCollector
         >>> from torchrl_modules_ref.envs import PendulumEnv
         >>> with RayCollector([PendulumEnv] * 2, frames_per_batch=4, sync=True) as collector:
-        ...     collector.next()["collector", "traj_ids"]
-        tensor([0, 0, 1, 1])
+        ...     collector.next()["collector", "traj_ids"].tolist()
+        [[0, 0], [1, 1]]
     """
 
     def __init__(
@@ -97,4 +97,4 @@ class RayCollector(BaseCollector):
         self.num_workers = self._runners.size
 
     def _joined(self, parts: list[TensorDictBase]) -> TensorDictBase:
-        return joined(parts, 0) if self._sync else parts[0]
+        return joined(parts, "stack") if self._sync else parts[0]

@@ -1,5 +1,6 @@
 """Checkpoints that are cut short, damaged, foreign or old."""
 
+import collections
 import errno
 import fractions
 import hashlib
@@ -193,6 +194,15 @@ def test_plain_data_needs_no_pickle_and_other_objects_need_permission(tmp_path, 
         restored.loads(tmp_path)
     restored.loads(tmp_path, allow_pickle=True)
     assert restored[-1] == fractions.Fraction(1, 3)
+
+
+def test_tensors_inside_objects_can_be_written_after_a_load(tmp_path):
+    buffer, restored = (data.ReplayBuffer(storage=data.LazyTensorStorage(1)) for _ in range(2))
+    buffer.add(TensorDict(x=1).set_non_tensor("info", collections.OrderedDict(y=torch.ones(1))))
+    buffer.dumps(tmp_path)
+    restored.loads(tmp_path)
+    info = restored[0]["info"]
+    assert (type(info), info["y"].add_(1)) == (collections.OrderedDict, 2)
 
 
 def test_the_golden_checkpoint_goes_on_as_it_did():

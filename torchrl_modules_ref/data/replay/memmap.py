@@ -1,5 +1,6 @@
 """The storage that keeps its columns on disk."""
 
+import contextlib
 import math
 import mmap
 import os
@@ -111,15 +112,19 @@ class _ColumnFile:
         if slots <= self.reserved or not self.spans or not hasattr(os, "posix_fallocate"):
             return
         ahead = min(slots, RESERVED_AHEAD // sum(width for _, width in self.spans.values()))
-        slots = min(max(slots, self.reserved + ahead), self.size)
+        with contextlib.suppress(OSError):
+            return self._claim(min(max(slots, self.reserved + ahead), self.size))
         try:
-            for offset, width in self.spans.values():
-                start, length = offset + self.reserved * width, (slots - self.reserved) * width
-                os.posix_fallocate(self.file.fileno(), start, length)
+            self._claim(slots)
         except OSError as error:
             raise OSError(
                 error.errno,
                 f"There is no room for {slots:,} items in {self.folder} ({error.strerror}). Free "
                 "some, or choose another scratch_dir. The stored items are intact.",
             ) from None
+
+    def _claim(self, slots: int) -> None:
+        for offset, width in self.spans.values():
+            start, length = offset + self.reserved * width, (slots - self.reserved) * width
+            os.posix_fallocate(self.file.fileno(), start, length)
         self.reserved = slots

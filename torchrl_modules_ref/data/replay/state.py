@@ -22,6 +22,7 @@ FORMAT, VERSION = "replay buffer", 1
 def state_of(buffer: Any, copy: bool) -> dict[str, Any]:
     storage, rng = buffer._storage, buffer._rng
     storage._settle()
+    transforms = copying.deepcopy(buffer._transform.state_dict())
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -29,7 +30,8 @@ def state_of(buffer: Any, copy: bool) -> dict[str, Any]:
         "sampler": buffer._sampler._state(storage),
         "write_count": buffer.write_count,
         "batch_size": buffer.batch_size,
-        "transforms": copying.deepcopy(dict(buffer._transform.state_dict())),
+        "transforms": dict(transforms),
+        "transform_metadata": dict(transforms._metadata),
         "generator": None if rng is None else (str(rng.device), rng.get_state()),
         "prefetched": to_plain(prefetched(buffer)),
     }
@@ -66,7 +68,7 @@ def restore(buffer: Any, state: Mapping[str, Any]) -> None:
                 f"{type(sampler).__name__} has no use for the saved sampler's {unused.pop()}.",
                 stacklevel=2,
             )
-        _load_transforms(buffer._transform, state["transforms"])
+        _load_transforms(buffer._transform, state["transforms"], state["transform_metadata"])
     storage._adopt(stored)
     vars(sampler).update(sampling)
     buffer.set_rng(rng if state["generator"] is None else rng.set_state(saved))
@@ -82,10 +84,12 @@ def _naming_gaps() -> Iterator[None]:
         raise ValueError(f"The saved state is incomplete or malformed: {error!r}") from error
 
 
-def _load_transforms(transforms: Any, state: Mapping[str, Any]) -> None:
+def _load_transforms(transforms: Any, state: Mapping[str, Any], metadata: Any) -> None:
     before = copying.deepcopy(transforms.state_dict())
+    after: Any = collections.OrderedDict(copying.deepcopy(state))
+    after._metadata = metadata
     try:
-        transforms.load_state_dict(copying.deepcopy(state))
+        transforms.load_state_dict(after)
     except BaseException:
         transforms.load_state_dict(before)
         raise
@@ -98,15 +102,16 @@ def dump(buffer: Any, path: Any) -> None:
 def load(buffer: Any, path: Any, allow_pickle: bool) -> None:
     folder = Path(path)
     if not (folder / checkpoints.MANIFEST).exists() and foreign.is_torchrls(folder):
-        state = state_from_torchrl(buffer, folder, allow_pickle)
+        state = _from_torchrl(buffer, folder, allow_pickle)
     else:
-        state = checkpoints.read(folder, allow_pickle)
+        state = checkpoints.read(folder, allow_pickle, bulk=("storage", "columns"))
     restore(buffer, state)
 
 
-def state_from_torchrl(buffer: Any, folder: Path, allow_pickle: bool) -> dict[str, Any]:
+def _from_torchrl(buffer: Any, folder: Path, allow_pickle: bool) -> dict[str, Any]:
     labels = hasattr(buffer, "priority_key")
     state = foreign.read(folder, buffer._storage.ndim, labels, allow_pickle)
     if buffer._sampler._keeps == "trajectories":  # TorchRL numbers them in another order
         state["sampler"].pop("items", None)
-    return {"format": FORMAT, "version": VERSION, "prefetched": to_plain([])} | state
+    absent = {"prefetched": to_plain([]), "transform_metadata": {}}
+    return {"format": FORMAT, "version": VERSION} | absent | state

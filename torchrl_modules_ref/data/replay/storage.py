@@ -19,6 +19,8 @@ from torchrl_modules_ref._core.trees import from_plain, put_together, take_apart
 from torchrl_modules_ref.data.replay.layout import batch_of, stacked
 from torchrl_modules_ref.data.specs.base import Device
 
+UNLIMITED = 2**62
+
 
 class Storage:
     """A ring of rows. With ``ndim > 1``, a row has an item for each lane, or environment.
@@ -209,7 +211,7 @@ class ListStorage(Storage):
     def __init__(
         self, max_size: int | None = None, *, compilable: bool = False, device: Device | None = None
     ) -> None:
-        super().__init__(2**62 if max_size is None else max_size)
+        super().__init__(UNLIMITED if max_size is None else max_size)
         self.device = device
         self._items: list[Any] = []
 

@@ -13,7 +13,7 @@ from torchrl_modules_ref._core.keys import as_key
 from torchrl_modules_ref.data.replay.buffer import ReplayBuffer, _part, eager
 from torchrl_modules_ref.data.replay.prioritized import REDUCTIONS, PrioritizedSampler
 from torchrl_modules_ref.data.replay.slices import MASK
-from torchrl_modules_ref.data.replay.storage import ListStorage, Storage
+from torchrl_modules_ref.data.replay.storage import UNLIMITED, ListStorage, Storage
 
 
 class TensorDictReplayBuffer(ReplayBuffer):
@@ -148,6 +148,7 @@ class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer):
         beta: The exponent of the importance weights.
         eps: Added to each priority.
         reduction: How an item with several priorities gets one.
+        compilable: A speed hint without effect.
         **options: The arguments of :class:`TensorDictReplayBuffer`.
 
     Keys:
@@ -175,6 +176,7 @@ class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer):
         beta: float,
         eps: float = 1e-8,
         reduction: str = "max",
+        compilable: bool = False,
         **options: Any,
     ) -> None:
         settings = {"alpha": alpha, "beta": beta, "eps": eps, "reduction": reduction}
@@ -183,5 +185,7 @@ class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer):
 
 def _with_sampler(options: dict[str, Any], **settings: Any) -> dict[str, Any]:
     storage = _part("storage", options.get("storage"), Storage, partial(ListStorage, 1000))
+    if storage.max_size == UNLIMITED:
+        raise ValueError("Priorities need a storage with a max_size.")
     sampler = options.get("sampler") or PrioritizedSampler(storage.max_size, **settings)
     return options | {"storage": storage, "sampler": sampler}
