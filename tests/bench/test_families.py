@@ -78,3 +78,16 @@ def test_a_floor_computes_what_our_loss_does(algorithm, shared):
 def test_families_agree_with_the_peer(family, only):
     rows = run_family(family, peer=True, only=only, rounds=1, seconds=1e-5)
     assert [len(row.ratios) for row in rows] == [1] * 9
+
+
+@pytest.mark.parametrize(
+    ("family", "only", "count"),
+    [
+        ("replay", "tensor, random", 3),
+        ("replay", "memmap, 8", 1),
+        ("collectors", "Pole, single", 1),
+    ],
+)
+def test_buffers_and_collectors_agree_with_the_peer(family, only, count):
+    rows = run_family(family, peer=True, only=only, rounds=1, seconds=1e-5)
+    assert [len(row.ratios) for row in rows] == [1] * count
