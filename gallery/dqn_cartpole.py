@@ -68,7 +68,7 @@ optimizer = torch.optim.Adam(loss.parameters(), lr=2.3e-3, fused=True)
 # %%
 # Training
 # --------
-# The replay buffer is a plain tensordict. The time limit sets ``done`` and not ``terminated``, so
+# A plain tensordict serves as the replay buffer. The time limit sets ``done`` and not ``terminated``, so
 # the loss still bootstraps there. DQN's score swings from round to round, so we keep the best
 # weights, and stop once they play 100 perfect episodes.
 

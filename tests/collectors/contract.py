@@ -71,7 +71,11 @@ class Contract:
             firsts = []
             for seed in (1, 1, 2):
                 collector.set_seed(seed)
-                firsts.append({x for batch in starts(4) for x in batch["th"].flatten().tolist()})
+                batches = starts(1)
+                collector.state_dict()  # waits for every worker, so that the next ones include each
+                firsts.append(
+                    {x for batch in batches + starts(2) for x in batch["th"].flatten().tolist()}
+                )
             assert firsts[0] == firsts[1] if self.in_step else firsts[0] & firsts[1]
             assert not firsts[0] & firsts[2]
             torch.save((collector.state_dict(), torch.get_rng_state()), file := io.BytesIO())

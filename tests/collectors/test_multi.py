@@ -5,12 +5,11 @@ import subprocess
 import sys
 from functools import partial
 
-import psutil
 import pytest
 import torch
 
 from tests.collectors.contract import Contract
-from tests.collectors.toys import Constant, Walk
+from tests.collectors.toys import Constant, Walk, survivors
 from torchrl_modules_ref.collectors import MultiAsyncCollector, MultiSyncCollector
 from torchrl_modules_ref.envs import PendulumEnv
 
@@ -131,10 +130,9 @@ def test_the_workers_end_with_their_parent(ending, pytestconfig):
     }
     script = f"import signal; signal.signal(signal.SIGINT, signal.default_int_handler){ORPHANS}"
     with subprocess.Popen([sys.executable, "-c", script], **options) as parent:
-        workers = [psutil.Process(int(pid)) for pid in parent.stdout.readline().split()]
+        workers = list(map(int, parent.stdout.readline().split()))
         parent.send_signal(ending)
-    alive = psutil.wait_procs(workers, timeout=5)[1]
-    assert (len(workers), [x for x in alive if x.status() != psutil.STATUS_ZOMBIE]) == (2, [])
+    assert (len(workers), survivors(workers)) == (2, [])
 
 
 def test_bad_arguments():

@@ -1,5 +1,6 @@
 """RayCollector on a real Ray, which runs on loopback."""
 
+import contextlib
 import ipaddress
 import os
 import signal
@@ -14,7 +15,7 @@ import torch
 
 from tests.collectors import toys
 from tests.collectors.contract import Contract, assert_unbroken
-from tests.collectors.toys import Constant, Walk
+from tests.collectors.toys import Constant, Walk, survivors
 from torchrl_modules_ref.collectors import ray_pool
 from torchrl_modules_ref.collectors.distributed import RayCollector
 
@@ -29,8 +30,7 @@ def _cluster():
     yield
     started = set(psutil.Process().children(recursive=True)) - before
     ray.shutdown()
-    alive = psutil.wait_procs(started, timeout=20)[1]
-    assert [x for x in alive if x.status() != psutil.STATUS_ZOMBIE] == []
+    assert survivors([x.pid for x in started]) == []
 
 
 class TestRay(Contract):
@@ -60,8 +60,7 @@ def test_a_killed_actor_is_replaced_and_no_batch_is_lost_or_repeated(sync):
     for pid in pids:
         clocks = steps["clock"][steps["pid"] == pid]
         assert clocks.tolist() == list(range(len(clocks)))
-    workers = [psutil.Process(pid) for pid in pids.tolist() if psutil.pid_exists(pid)]
-    assert all(x.status() == psutil.STATUS_ZOMBIE for x in psutil.wait_procs(workers, 20)[1])
+    assert survivors(pids.tolist()) == []
     assert ray.is_initialized()
 
 
@@ -100,9 +99,11 @@ def test_it_joins_a_cluster_by_address_and_leaves_it_running():
 
 
 def test_the_local_ray_listens_on_loopback_only_and_has_no_dashboard():
-    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
-    living = [x for x in processes if x.is_running() and x.status() != psutil.STATUS_ZOMBIE]
-    found = {ipaddress.ip_address(c.laddr.ip) for x in living for c in x.net_connections("inet")}
+    found, commands = set(), ""
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found |= {ipaddress.ip_address(x.laddr.ip) for x in process.net_connections("inet")}
+            commands += " ".join(process.cmdline())
     assert found
     assert all((getattr(ip, "ipv4_mapped", None) or ip).is_loopback for ip in found)
-    assert not any("dashboard.py" in " ".join(x.cmdline()) for x in living)
+    assert ("raylet" in commands, "dashboard.py" in commands) == (True, False)

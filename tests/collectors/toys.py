@@ -1,8 +1,10 @@
 """An environment and a policy whose data tells where and when it was made."""
 
+import contextlib
 import os
 import time
 
+import psutil
 import torch
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModuleBase
@@ -53,3 +55,16 @@ class Constant(TensorDictModuleBase):
     def forward(self, tensordict):
         action = self.weight.expand(*tensordict.shape, 1)
         return tensordict.update({"action": action, "extra": action + 1})
+
+
+def survivors(pids, seconds=20):
+    """Returns the processes that are still running after a while."""
+
+    def runs(pid):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+
+    deadline = time.monotonic() + seconds
+    while (pids := list(filter(runs, pids))) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return pids
