@@ -168,6 +168,17 @@ def test_other_faults_of_priorities():
         buffer.sample(1)
 
 
+@pytest.mark.parametrize(
+    "cls", [data.PrioritizedReplayBuffer, data.TensorDictPrioritizedReplayBuffer]
+)
+def test_a_given_sampler_must_agree_with_the_buffers_settings(cls):
+    sampler = data.PrioritizedSampler(1000, 0.5, 1)
+    assert cls(alpha=0.5, beta=1, sampler=sampler).sampler is sampler
+    for other in (data.PrioritizedSampler(1000, 0.7, 1), data.RandomSampler()):
+        with pytest.raises(ValueError, match=r"alpha=0\.5, but the"):
+            cls(alpha=0.5, beta=1, sampler=other)
+
+
 def weights_of(buffer):
     return buffer.state_dict()["sampler"]["priorities"]["weights"].tolist()
 

@@ -12,6 +12,7 @@ from torchrl_modules_ref._core.entries import entries, look_up, stack
 from torchrl_modules_ref._core.keys import as_key
 from torchrl_modules_ref.data.replay.buffer import ReplayBuffer, _part, eager
 from torchrl_modules_ref.data.replay.prioritized import REDUCTIONS, PrioritizedSampler
+from torchrl_modules_ref.data.replay.samplers import Sampler
 from torchrl_modules_ref.data.replay.slices import MASK
 from torchrl_modules_ref.data.replay.storage import UNLIMITED, ListStorage, Storage
 
@@ -116,7 +117,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         beta: The exponent of the importance weights.
         eps: Added to each priority.
         dtype: The dtype of the weights.
-        **options: The arguments of :class:`ReplayBuffer`. A ``sampler`` replaces the one made here.
+        **options: The arguments of :class:`ReplayBuffer`. A ``sampler`` must have these settings.
 
     Examples:
         >>> import torch
@@ -187,5 +188,12 @@ def _with_sampler(options: dict[str, Any], **settings: Any) -> dict[str, Any]:
     storage = _part("storage", options.get("storage"), Storage, partial(ListStorage, 1000))
     if storage.max_size == UNLIMITED:
         raise ValueError("Priorities need a storage with a max_size.")
-    sampler = options.get("sampler") or PrioritizedSampler(storage.max_size, **settings)
+    make = partial(PrioritizedSampler, storage.max_size, **settings)
+    sampler = _part("sampler", options.get("sampler"), Sampler, make)
+    for name, value in settings.items():
+        if (own := getattr(sampler, "_eps" if name == "eps" else name, None)) != value:
+            raise ValueError(
+                f"{name}={value}, but the {type(sampler).__name__} has {own}. Make them agree, or "
+                "give the sampler to a ReplayBuffer or a TensorDictReplayBuffer."
+            )
     return options | {"storage": storage, "sampler": sampler}
