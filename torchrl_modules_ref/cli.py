@@ -1,12 +1,15 @@
 """The ``torchrl-ref`` command."""
 
 import argparse
+import io
 import platform
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
 from torchrl_modules_ref import __version__, _examples
+from torchrl_modules_ref.bench.commands import declare_bench, declare_compare
+from torchrl_modules_ref.bench.tables import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,8 +22,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     verify.add_argument("names", nargs="*", help="run only the examples with one of these names")
     verify.add_argument("-v", "--verbose", action="store_true", help="also list those that pass")
     verify.set_defaults(run=_verify)
+    for name, summary, declare in (
+        ("bench", "time the workloads, alone, beside TorchRL or against a revision", declare_bench),
+        ("compare", "say which rows have changed between two runs of benchmarks", declare_compare),
+    ):
+        declare(commands.add_parser(name, help=summary, description=summary))
     args = parser.parse_args(argv)
-    return args.run(args)
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # not every code page has γ and λ
+    try:
+        return args.run(args)
+    except (ValueError, OSError, ModuleNotFoundError) as error:
+        print(f"torchrl-ref: {printable(str(error))}", file=sys.stderr)
+        return 2
 
 
 def _verify(args: argparse.Namespace) -> int:

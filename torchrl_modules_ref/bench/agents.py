@@ -100,8 +100,8 @@ def make_loss(side: Side, algorithm: str, shared: bool, noiseless: bool = False)
     return loss
 
 
-def make_batch(algorithm: str, device: torch.device) -> TensorDict:
-    batch = (BATCH, 10) if algorithm in (*ON_POLICY, "IQL") else (BATCH,)
+def make_batch(algorithm: str, device: torch.device, rows: int = BATCH) -> TensorDict:
+    batch = (rows, 10) if algorithm in (*ON_POLICY, "IQL") else (rows,)
     generator = torch.Generator().manual_seed(1)
 
     def normal(*width: int) -> Tensor:

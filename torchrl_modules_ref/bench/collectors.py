@@ -1,12 +1,12 @@
 """The workloads of the collectors."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from torchrl_modules_ref.bench.envs import SIMULATORS, make_env
-from torchrl_modules_ref.bench.workload import Side, Workload
+from torchrl_modules_ref.bench.envs import SIMULATORS, bare_steps, make_env
+from torchrl_modules_ref.bench.workload import Calls, Side, Workload
 
 FRAMES = 100
 # A call takes several batches, because asynchronous workers prepare some while the other side runs.
@@ -16,10 +16,18 @@ CLASSES = {"single": "Collector", "2 sync": "MultiSyncCollector", "2 async": "Mu
 
 def workloads() -> Iterator[Workload]:
     for simulator, kind in itertools.product(SIMULATORS, CLASSES):
-        yield Workload(f"{simulator}, {kind}", partial(_batches, simulator, kind), _shapes)
+        yield Workload(
+            f"{simulator}, {kind}",
+            partial(_batches, simulator, kind),
+            _shapes,
+            floor=partial(bare_steps, simulator, FRAMES * BATCHES),
+            quick=(quick := (simulator, kind) == ("CartPole", "single")),
+            costly=not quick,
+            has_workers=kind != "single",
+        )
 
 
-def _batches(simulator: str, kind: str, side: Side) -> dict[str, Callable[[], Any]]:
+def _batches(simulator: str, kind: str, side: Side) -> Calls:
     make = partial(make_env, Side(side.package, side.device), simulator)
     collector = getattr(side.module("collectors"), CLASSES[kind])(
         make if kind == "single" else [make] * 2,

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 
-from torchrl_modules_ref.bench.workload import Side, Workload
+from torchrl_modules_ref._core.extras import import_extra
+from torchrl_modules_ref.bench.workload import Calls, Side, Workload
 
 STEPS = 1000
 SIMULATORS = {
@@ -22,7 +23,41 @@ def workloads() -> Iterator[Workload]:
     for simulator, kind in itertools.product(
         ("CartPole", "cheetah-run"), ("plain", "transformed", "serial", "parallel")
     ):
-        yield Workload(f"{simulator}, {kind}", partial(_rollout, simulator, kind), _outline)
+        yield rollout(simulator, kind, STEPS)
+
+
+def rollout(simulator: str, kind: str, steps: int) -> Workload:
+    costly = simulator != "CartPole" or kind == "parallel"
+    return Workload(
+        f"{simulator}, {kind}",
+        partial(_rollout, simulator, kind, steps),
+        _outline,
+        floor=partial(bare_steps, simulator, steps * (3 if kind in ("serial", "parallel") else 1)),
+        quick=not costly,
+        costly=costly,
+        has_workers=kind == "parallel",
+    )
+
+
+def bare_steps(simulator: str, steps: int, side: Side) -> Callable[[], None]:
+    """The simulator alone, in one process, with random actions that were drawn beforehand."""
+    _, name, *task = SIMULATORS[simulator]
+    if task:
+        env = import_extra("dm_control.suite", "dm-control", name).load(name, *task)
+        actions = torch.empty(steps, *env.action_spec().shape).uniform_(-1, 1).double().numpy()
+    else:
+        env = import_extra("gymnasium", "gym", name).make(name)
+        actions = torch.randint(env.action_space.n, (steps,)).numpy()
+    side.cleanup.callback(env.close)
+    env.reset()
+
+    def play() -> None:
+        for action in actions:
+            result = env.step(action)
+            if result.last() if task else result[2] or result[3]:
+                env.reset()
+
+    return play
 
 
 def make_env(side: Side, simulator: str) -> Any:
@@ -30,7 +65,7 @@ def make_env(side: Side, simulator: str) -> Any:
     return getattr(side.module("envs"), name)(*arguments)
 
 
-def _rollout(simulator: str, kind: str, side: Side) -> dict[str, Callable[[], Any]]:
+def _rollout(simulator: str, kind: str, steps: int, side: Side) -> Calls:
     envs, make = side.module("envs"), partial(make_env, Side(side.package, side.device), simulator)
     if kind in ("serial", "parallel"):
         env = getattr(envs, f"{kind.title()}Env")(3, make)
@@ -40,7 +75,7 @@ def _rollout(simulator: str, kind: str, side: Side) -> dict[str, Callable[[], An
         env = env.to(side.device)
     side.cleanup.callback(env.close)
     env.set_seed(0)
-    return {"plain": partial(env.rollout, STEPS, break_when_any_done=False)}
+    return {"plain": partial(env.rollout, steps, break_when_any_done=False)}
 
 
 def _outline(rollout: Any) -> dict[Any, Any]:
@@ -62,17 +97,29 @@ def step_mdp_workloads() -> Iterator[Workload]:
             label,
             partial(_step_mdp, flags[0], dict(list(options.items())[1:])),
             lambda out: dict(out.items(True, True)),
+            floor=partial(_bare_copy, flags[0]),
+            quick=sum(flags[1:]) in (0, 4) or flags[1:] == (True, True, False, True),
         )
 
 
-def _step_mdp(nested: bool, options: dict[str, bool], side: Side) -> dict[str, Callable[[], Any]]:
+def _step(nested: bool, device: torch.device) -> TensorDict:
     group = ("agents",) if nested else ()
-    step = TensorDict(batch_size=[], device=side.device)
+    step = TensorDict(batch_size=[], device=device)
     for name in ("observation", "action", "done", "other"):
         step[(*group, name)] = torch.randn(3)
     for name in ("observation", "reward", "done"):
         step[("next", *group, name)] = torch.randn(3)
-    keys = {
-        f"{name}_keys": (*group, name) if nested else name for name in ("reward", "done", "action")
-    }
-    return {"plain": partial(side.module("envs.utils").step_mdp, step, **options, **keys)}
+    return step
+
+
+def _step_mdp(nested: bool, options: dict[str, bool], side: Side) -> Calls:
+    names = ("reward", "done", "action")
+    keys = {f"{name}_keys": ("agents", name) if nested else name for name in names}
+    step_mdp = side.module("envs.utils").step_mdp
+    return {"plain": partial(step_mdp, _step(nested, side.device), **options, **keys)}
+
+
+def _bare_copy(nested: bool, side: Side) -> Callable[[], Any]:
+    """A copy of the next step, in plain dictionaries."""
+    later = _step(nested, side.device)["next"].to_dict()
+    return (lambda: {"agents": later["agents"].copy()}) if nested else later.copy

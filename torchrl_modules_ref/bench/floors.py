@@ -1,4 +1,4 @@
-"""SAC and PPO in plain torch, with no checks and no options: about the least that they can cost."""
+"""DQN, SAC and PPO in plain torch, with no checks and no options: about the least that they can cost."""
 
 import copy
 import math
@@ -6,16 +6,17 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from tensordict.nn import NormalParamExtractor
 from torch import Tensor, nn
 from torch.nn import functional as F
-
-from torchrl_modules_ref.modules import MLP, NormalParamExtractor
 
 _EXTRACTOR = NormalParamExtractor()
 
 
 def _layers(network: nn.Module) -> list[nn.Sequential]:
     """Returns a network's trunk and its head."""
+    from torchrl_modules_ref.modules import MLP
+
     return [nn.Sequential(*mlp) for mlp in network.modules() if isinstance(mlp, MLP)]
 
 
@@ -23,6 +24,19 @@ def _log_prob(x: Tensor, loc: Tensor, scale: Tensor) -> Tensor:
     """The log-density of tanh(x)."""
     normal = -0.5 * ((x - loc) / scale) ** 2 - scale.log() - 0.5 * math.log(2 * math.pi)
     return (normal - 2 * (math.log(2) - x - F.softplus(-2 * x))).sum(-1)
+
+
+def dqn(loss: Any, data: Any) -> Callable[[], Tensor]:
+    (network,) = _layers(loss.value_network)
+    frozen = copy.deepcopy(network).requires_grad_(False)
+    state, action, later = data["observation"], data["action"], data["next", "observation"]
+    reward, ended = data["next", "reward"][:, 0], data["next", "terminated"][:, 0]
+
+    def total() -> Tensor:
+        target = reward + 0.99 * ~ended * frozen(later).amax(-1)
+        return F.mse_loss((network(state) * action).sum(-1), target)
+
+    return total
 
 
 def sac(loss: Any, data: Any) -> Callable[[], Tensor]:
@@ -82,4 +96,4 @@ def ppo(loss: Any, data: Any) -> Callable[[], Tensor]:
     return total
 
 
-FLOORS = {"SAC": sac, "PPO": ppo}
+FLOORS = {"DQN": dqn, "SAC": sac, "PPO": ppo}

@@ -1,6 +1,7 @@
 """The workloads of hashing."""
 
 import functools
+import hashlib
 import random
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,15 +10,26 @@ import torch
 from tensordict import NonTensorStack, TensorDict
 
 from torchrl_modules_ref._core.extras import import_extra
-from torchrl_modules_ref.bench.workload import Side, Workload
+from torchrl_modules_ref.bench.workload import PEER, Calls, Side, Workload
 
 ROWS = 10_000
 
 
 def workloads() -> Iterator[Workload]:
-    yield Workload("Hash, 10,000 FEN strings", functools.partial(_strings, False))
-    yield Workload("Hash with a table, 10,000 FEN strings", functools.partial(_strings, True))
-    yield Workload("SipHash, 10,000×16 floats", _floats, _equal_rows)
+    for table in (False, True):
+        name = f"Hash{' with a table' * table}, {ROWS:,} FEN strings"
+        yield Workload(name, functools.partial(_strings, table), floor=_bare_hashlib, quick=True)
+    yield floats(ROWS)
+
+
+def floats(count: int) -> Workload:
+    return Workload(
+        f"SipHash, {count:,}×16 floats",
+        functools.partial(_floats, count),
+        _equal_rows,
+        floor=lambda side: functools.partial(_rows(count, side).sum, -1),  # one pass over the rows
+        quick=True,
+    )
 
 
 @functools.cache
@@ -34,14 +46,14 @@ def positions() -> list[str]:
     return found
 
 
-def _strings(table: bool, side: Side) -> dict[str, Callable[[], Any]]:
+def _strings(table: bool, side: Side) -> Calls:
     texts = positions()
     batch = TensorDict(fen=NonTensorStack(*texts), batch_size=[ROWS], device=side.device)
 
     def new() -> Any:
         return side.module("envs").Hash(["fen"], ["digest"], repertoire={} if table else None)
 
-    if side.package != "torchrl":
+    if side.package != PEER:
         return {"plain": lambda: new()(batch)["digest"]}
 
     # TorchRL's transform takes no batch. The quickest way round skips the tensordicts of the rows.
@@ -55,9 +67,17 @@ def _strings(table: bool, side: Side) -> dict[str, Callable[[], Any]]:
     return {"plain": by_rows, "call_hash_fn": by_strings}
 
 
-def _floats(side: Side) -> dict[str, Callable[[], Any]]:
-    rows = torch.randn(ROWS // 2, 16)[torch.randint(ROWS // 2, (ROWS,))].to(side.device)
-    return {"plain": functools.partial(side.module("data").SipHash(), rows)}
+def _bare_hashlib(side: Side) -> Callable[[], Any]:
+    texts = positions()
+    return lambda: [hashlib.sha256(text.encode()).digest() for text in texts]
+
+
+def _rows(count: int, side: Side) -> torch.Tensor:
+    return torch.randn(count // 2, 16)[torch.randint(count // 2, (count,))].to(side.device)
+
+
+def _floats(count: int, side: Side) -> Calls:
+    return {"plain": functools.partial(side.module("data").SipHash(), _rows(count, side))}
 
 
 def _equal_rows(digests: torch.Tensor) -> list[int]:

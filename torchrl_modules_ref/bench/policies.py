@@ -10,7 +10,7 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictSequential, set_interaction_type
 from torch import nn
 
-from torchrl_modules_ref.bench.workload import Side, Workload
+from torchrl_modules_ref.bench.workload import Calls, Side, Workload
 
 
 def _mlp(m: Any, outputs: Any, inputs: int = 8) -> Any:
@@ -61,10 +61,23 @@ POLICIES: dict[str, Callable[[Any, Any], Any]] = {
 
 def workloads() -> Iterator[Workload]:
     for name, batch in itertools.product(POLICIES, (1, 256)):
-        yield Workload(f"{name}, batch {batch}", partial(_step, name, batch), _all_but_the_draw)
+        yield Workload(
+            f"{name}, batch {batch}",
+            partial(_step, name, batch),
+            _all_but_the_draw,
+            floor=partial(_bare_layers, batch),
+            quick=name.startswith(("Actor with", "TanhNormal", "ε", "LSTM")),
+        )
 
 
-def _step(name: str, batch: int, side: Side) -> dict[str, Callable[[], Any]]:
+def _bare_layers(batch: int, side: Side) -> Callable[[], Any]:
+    """The three layers that every policy has."""
+    hidden = nn.Linear(8, 128), nn.Tanh(), nn.Linear(128, 128), nn.Tanh()
+    layers = nn.Sequential(*hidden, nn.Linear(128, 4)).requires_grad_(False).to(side.device)
+    return partial(layers, torch.randn(batch, 8).to(side.device))
+
+
+def _step(name: str, batch: int, side: Side) -> Calls:
     policy = POLICIES[name](side.module("modules"), side.module("data"))
     generator = torch.Generator().manual_seed(0)
     for _, parameter in sorted(policy.named_parameters()):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 
-from torchrl_modules_ref.bench.workload import Side, Workload
+from torchrl_modules_ref.bench.workload import PEER, Calls, Side, Workload
 
 STORAGES = {"list": "ListStorage", "tensor": "LazyTensorStorage", "memmap": "LazyMemmapStorage"}
 SAMPLERS: dict[str, Callable[[Any, int], Any]] = {
@@ -24,7 +24,7 @@ SAMPLERS: dict[str, Callable[[Any, int], Any]] = {
     ),
     "8 cached slices": lambda data, size: data.SliceSampler(num_slices=8, cache_values=True),
 }
-BATCH, POPULATED, TRAJECTORY = 256, 400, 123
+BATCH, STORED, POPULATED, TRAJECTORY = 256, 10_000, 400, 123
 ROUNDS, ROUND_ROWS = 100, 10_000
 
 
@@ -32,29 +32,65 @@ def workloads() -> Iterator[Workload]:
     for task, storage, sampler in itertools.product(
         ("sample", "iterate", "populate"), STORAGES, list(SAMPLERS)[:3]
     ):
-        prepare = partial(
-            _populate if task == "populate" else partial(_draw, task), storage, sampler
-        )
-        yield Workload(f"{task}, {storage}, {sampler}", prepare, _outline)
+        if task == "populate":
+            yield Workload(
+                f"{task}, {storage}, {sampler}",
+                partial(_populate, storage, sampler),
+                _outline,
+                floor=partial(_bare_rows, POPULATED, POPULATED),
+                quick=sampler == "random",
+            )
+        else:
+            yield draw(task, storage, sampler, BATCH)
     for storage in ("tensor", "memmap"):
-        yield Workload(f"sample, {storage}, 8 slices", partial(_slices, storage), _outline)
+        yield Workload(
+            f"sample, {storage}, 8 slices",
+            partial(_slices, storage),
+            _outline,
+            floor=partial(_bare_rows, STORED, BATCH),
+            quick=storage == "tensor",
+        )
     for capacity, mode in itertools.product((10**4, 10**5, 10**6), ("eager", "compiled")):
         name = f"extend and sample, capacity {capacity:,}, {mode}"
-        yield Workload(name, partial(_rounds, capacity, mode == "compiled"), _outline)
+        compiled = mode == "compiled"
+        yield Workload(name, partial(_rounds, capacity, compiled), _outline, costly=compiled)
+
+
+def draw(task: str, storage: str, sampler: str, batch: int) -> Workload:
+    return Workload(
+        f"{task}, {storage}, {sampler}",
+        partial(_draw, task, storage, sampler, batch),
+        _outline,
+        floor=partial(_bare_rows, STORED, batch),
+        quick=task == "sample" and (sampler == "random" or storage == "tensor"),
+    )
+
+
+def _bare_rows(stored: int, batch: int, side: Side) -> Callable[[], Any]:
+    """Copies random rows out of plain tensors."""
+    columns = [x.flatten(1) for x in _rows(stored, side.device).values(True, True)]
+
+    def copy() -> Any:
+        index = torch.randint(stored, (batch,), device=side.device)
+        return [column.index_select(0, index) for column in columns]
+
+    return copy
 
 
 def scaling_workloads() -> Iterator[Workload]:
     """Our cost of a write of 100 rows and a sample, by the size of the buffer."""
     for sampler, power in itertools.product(list(SAMPLERS)[:-1], (5, 6, 7)):
-        yield Workload(f"{sampler}, 1e{power} rows", partial(_write_and_sample, sampler, 10**power))
+        prepare = partial(_write_and_sample, sampler, 10**power)
+        yield Workload(f"{sampler}, 1e{power} rows", prepare, lambda _: None, costly=power > 6)
 
 
-def _write_and_sample(sampler: str, size: int, side: Side) -> dict[str, Callable[[], Any]]:
-    if side.package == "torchrl":
+def _write_and_sample(sampler: str, size: int, side: Side) -> Calls:
+    if side.package == PEER:
         return {}
     buffer = _buffer(side, "tensor", sampler, size)
     done = (torch.arange(size) % TRAJECTORY == 0).unsqueeze(-1)
     rows = TensorDict({"floats": torch.randn(size, 5), ("next", "done"): done}, [size])
+    rows = rows.to(side.device)
     buffer.extend(rows)
     few = rows[:100].clone()
     return {"plain": lambda: (buffer.extend(few), buffer.sample())}
@@ -76,19 +112,19 @@ def _outline(batch: Any) -> Any:
     return {key: list(x.shape) for key, x in batch.items(True, True)} | {"whole": whole.cpu()}
 
 
-def _buffer(side: Side, storage: str, sampler: str, size: int) -> Any:
+def _buffer(side: Side, storage: str, sampler: str, size: int, batch: int = BATCH) -> Any:
     data = side.module("data")
     options = {"device": side.device} if storage == "tensor" else {}
     return data.TensorDictReplayBuffer(
         storage=getattr(data, STORAGES[storage])(size, **options),
         sampler=SAMPLERS[sampler](data, size),
-        batch_size=BATCH,
+        batch_size=batch,
     )
 
 
-def _draw(task: str, storage: str, sampler: str, side: Side) -> dict[str, Callable[[], Any]]:
-    size = 4000 if storage == "list" else 10_000
-    buffer = _buffer(side, storage, sampler, size)
+def _draw(task: str, storage: str, sampler: str, batch: int, side: Side) -> Calls:
+    size = 4000 if storage == "list" else STORED
+    buffer = _buffer(side, storage, sampler, size, batch)
     buffer.extend(_rows(size, side.device))
     if task == "sample":
         return {"plain": buffer.sample}
@@ -96,7 +132,7 @@ def _draw(task: str, storage: str, sampler: str, side: Side) -> dict[str, Callab
     return {"plain": partial(next, passes)}
 
 
-def _populate(storage: str, sampler: str, side: Side) -> dict[str, Callable[[], Any]]:
+def _populate(storage: str, sampler: str, side: Side) -> Calls:
     """Ends with one small sample, so that work which is put off until then counts too."""
     rows = _rows(POPULATED, side.device)
     _buffer(side, storage, sampler, POPULATED)
@@ -109,8 +145,8 @@ def _populate(storage: str, sampler: str, side: Side) -> dict[str, Callable[[], 
     return {"plain": populate}
 
 
-def _slices(storage: str, side: Side) -> dict[str, Callable[[], Any]]:
-    rows = _rows(10_000, side.device)
+def _slices(storage: str, side: Side) -> Calls:
+    rows = _rows(STORED, side.device)
     rows["episode"] = torch.arange(len(rows), device=side.device) // TRAJECTORY
     variants = {}
     for variant, sampler in (("plain", "8 slices"), ("cached", "8 cached slices")):
@@ -120,7 +156,7 @@ def _slices(storage: str, side: Side) -> dict[str, Callable[[], Any]]:
     return variants
 
 
-def _rounds(capacity: int, compiled: bool, side: Side) -> dict[str, Callable[[], Any]]:
+def _rounds(capacity: int, compiled: bool, side: Side) -> Calls:
     data, rows = side.module("data"), torch.randn(ROUND_ROWS, 5, device=side.device)
     storage = data.LazyTensorStorage(capacity, device=side.device, compilable=compiled)
     buffer = data.ReplayBuffer(storage=storage, batch_size=BATCH, compilable=compiled)
@@ -130,6 +166,7 @@ def _rounds(capacity: int, compiled: bool, side: Side) -> dict[str, Callable[[],
         return buffer.sample()
 
     if compiled:
+        side.kept.clear()
         torch.compiler.reset()
         one_round()  # the first write makes the columns
         one_round = torch.compile(one_round)

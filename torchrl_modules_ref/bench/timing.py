@@ -1,4 +1,4 @@
-"""Times several functions in turns, so that a slow spell of the machine hits them all."""
+"""Clocks and memory gauges."""
 
 import itertools
 import os
@@ -8,16 +8,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-
-
-@contextmanager
-def thread_count(threads: int) -> Iterator[None]:
-    previous = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(previous)
 
 
 def seconds_per_call(call: Callable[[], object], count: int, device: torch.device) -> float:
@@ -32,23 +22,37 @@ def seconds_per_call(call: Callable[[], object], count: int, device: torch.devic
     return (time.perf_counter() - start) / count
 
 
-def interleaved(
-    calls: Mapping[str, Callable[[], object]], device: torch.device, rounds: int, seconds: float
-) -> dict[str, list[float]]:
-    """Returns each function's seconds per call, in each of ``rounds`` turns of about ``seconds``."""
-    counts = {}
-    for name, call in calls.items():  # finding how many calls fill a turn is also the warm-up
-        count = 1
-        while (each := seconds_per_call(call, count, device)) * count < seconds / 4:
-            count *= 4
-        counts[name] = max(1, round(seconds / each))
-    samples: dict[str, list[float]] = {name: [] for name in calls}
-    order = list(calls)
+def calls_per_turn(call: Callable[[], object], seconds: float, device: torch.device) -> int:
+    """Finds how many calls fill a turn, which also warms them up."""
+    count = 1
+    while (each := seconds_per_call(call, count, device)) * count < seconds / 4:
+        count *= 4
+    return max(1, round(seconds / each))
+
+
+def interleaved(turns: Mapping[Any, Callable[[], float]], rounds: int) -> dict[Any, list[float]]:
+    """Lets each take its turn, back and forth, so that a slow spell of the machine hits them all."""
+    samples: dict[Any, list[float]] = {name: [] for name in turns}
+    order = list(turns)
     for _ in range(rounds):
         for name in order:
-            samples[name].append(seconds_per_call(calls[name], counts[name], device))
+            samples[name].append(turns[name]())
         order.reverse()
     return samples
+
+
+@contextmanager
+def on_one_core(wanted: bool) -> Iterator[None]:
+    """Keeps this thread on the last core. The cores of a virtual machine differ in speed."""
+    if not (wanted and hasattr(os, "sched_setaffinity")):
+        yield
+        return
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {max(allowed)})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)
 
 
 def peak_bytes(call: Callable[[], object], device: torch.device) -> int:

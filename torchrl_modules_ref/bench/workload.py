@@ -9,14 +9,19 @@ from typing import Any
 
 import torch
 
+OURS, PEER = "torchrl_modules_ref", "torchrl"
+# The calls to time, by the name of their variant. Every side has a "plain" one.
+Calls = dict[str, Callable[[], Any]]
+
 
 @dataclass
 class Side:
-    """One of the two packages, with the device to run on, and what to close afterwards."""
+    """One of the two packages, with the device to run on, and what to close after the row."""
 
     package: str
     device: torch.device
     cleanup: ExitStack = field(default_factory=ExitStack)
+    kept: dict[Any, Any] = field(default_factory=dict)  # what one row leaves for the next
 
     def module(self, path: str) -> ModuleType:
         return importlib.import_module(f"{self.package}.{path}")
@@ -26,14 +31,19 @@ class Side:
 class Workload:
     """One row of a family.
 
-    ``prepare`` builds the inputs and returns the calls to time, by the name of their variant. The
-    first result of each call is compared across the variants and the packages, after ``answer``
-    has picked out what must agree. Where that cannot show much, ``proof`` computes what must agree
-    instead. Our side may add a ``"floor"``: the same work in plain torch.
+    ``prepare`` builds the inputs and returns the calls to time. The first result of each call is
+    compared across the variants and the packages, after ``answer`` has picked out what must agree.
+    Where that cannot show much, ``proof`` computes what must agree instead.
     """
 
     name: str
-    prepare: Callable[[Side], dict[str, Callable[[], Any]]]
+    prepare: Callable[[Side], Calls]
     answer: Callable[[Any], Any] = lambda result: result
     proof: Callable[[Side], Any] | None = None
-    measures_memory: bool = False
+    floor: Callable[[Side], Callable[[], Any]] | None = None  # the bare work, without the package
+    measures_memory: bool = False  # on a CPU, where that takes the profiler
+    quick: bool = False  # belongs to the quick profile
+    costly: bool = False  # takes many seconds to set up or to call
+    has_workers: bool = False
+    needs_cuda: bool = False
+    first_calls: int = 1  # how many it takes to compile and to record

@@ -1,0 +1,119 @@
+"""``torchrl-ref bench`` and ``torchrl-ref compare``."""
+
+import argparse
+import dataclasses
+import datetime
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torchrl_modules_ref._core.extras import import_extra
+from torchrl_modules_ref.bench import report, timings, verdicts
+from torchrl_modules_ref.bench.comparison import compare
+from torchrl_modules_ref.bench.families import FAMILIES, select
+from torchrl_modules_ref.bench.measure import BASELINE, has_peer
+from torchrl_modules_ref.bench.runner import QUICK, Run, Settings
+from torchrl_modules_ref.bench.workload import OURS
+
+INTERRUPTED = 130
+
+
+def _number(kind: type, low: float, high: float) -> Callable[[str], Any]:
+    def number(text: str) -> Any:
+        if not low <= (value := kind(text.removesuffix("%"))) <= high:
+            raise argparse.ArgumentTypeError(f"must be from {low:g} to {high:g}, got {text}")
+        return value
+
+    return number
+
+
+def declare_bench(parser: argparse.ArgumentParser) -> None:
+    add, usual, count = parser.add_argument, Settings(), _number(int, 1, 1000)
+    add("families", nargs="*", metavar="family", help=f"any of {', '.join(FAMILIES)}; else all")
+    add(
+        "-k", "--only", action="append", metavar="TEXT", help="rows whose name has this; repeatable"
+    )
+    add("--list", action="store_true", help="list the chosen rows, and run nothing")
+    add("--quick", action="store_true", help="a few rows of each family, briefly")
+    add("--device", help="cpu (the default) or cuda")
+    rivals = parser.add_mutually_exclusive_group().add_argument
+    rivals("--peer", action="store_true", help="time TorchRL beside us")
+    rivals("--against", metavar="REV", help="compare this clone's working tree with a git revision")
+    add("-o", "--output", type=Path, metavar="FILE", help="default: bench-<time>.json")
+    add("--force", action="store_true", help="replace the output file if it exists")
+    for name, kind, meaning in (
+        ("threads", count, "torch's threads"),
+        ("processes", count, "processes that time each row"),
+        ("costly-processes", count, "the same, for rows that take long to set up"),
+        ("rounds", count, "turns in each process"),
+        ("seconds", _number(float, 1e-6, 60), "the length of a turn"),
+    ):
+        default = getattr(usual, name.replace("-", "_"))
+        add(f"--{name}", type=kind, metavar="N", help=f"{meaning} (default: {default})")
+    _declare_verdicts(parser)
+    parser.set_defaults(run=_bench)
+
+
+def declare_compare(parser: argparse.ArgumentParser) -> None:
+    kinds = "a JSON file of ours or of pytest-benchmark, or a folder of such runs"
+    parser.add_argument("baseline", type=Path, help=f"the old code's results: {kinds}")
+    parser.add_argument("candidate", type=Path, help="the new code's")
+    _declare_verdicts(parser)
+    parser.set_defaults(run=lambda args: _compare(args.baseline, args.candidate, args))
+
+
+def _declare_verdicts(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--markdown", action="store_true", help="print Markdown, as for a pull request")
+    meaning = "the least change to mark (default: 5)"
+    add("--threshold", type=_number(float, 0, 1000), default=5.0, metavar="PERCENT", help=meaning)
+    add("--check", action="store_true", help="exit with 1 if a row has worsened, or none is judged")
+
+
+def _bench(args: argparse.Namespace) -> int:
+    workloads = select(args.families, args.only or [], args.quick)
+    if not workloads:
+        raise ValueError(f"The quick profile has no row of {args.families}. Leave --quick out.")
+    if args.list:
+        print("\n".join(f"{family}: {workload.name}" for family, workload in workloads))
+        return 0
+    has_peer(required=args.peer)
+    if args.against is not None:
+        import_extra("scipy", "bench", "--against")
+    elif args.check:
+        raise ValueError("--check needs --against, or there is nothing to judge.")
+    given = {name: x for name in vars(QUICK) if (x := getattr(args, name)) is not None}
+    settings = dataclasses.replace(QUICK if args.quick else Settings(), **given)
+    output = args.output or Path(f"bench-{datetime.datetime.now():%Y%m%d-%H%M%S}.json")
+    run = Run(settings, output, args.peer, args.against)
+    for file in run.files.values():
+        if file.exists() and not (args.force and file.is_file()):
+            raise ValueError(
+                f"{file} exists. Name another --output, or replace a file with --force."
+            )
+    files = " and ".join(map(str, run.files.values()))
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        run.execute(workloads)
+    except KeyboardInterrupt:
+        print(f"Interrupted. The finished rows are in {files}.", file=sys.stderr)
+        return INTERRUPTED
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    for line in (*(f"FAILED {fault}" for fault in run.faults), f"Wrote {files}."):
+        print(line, file=sys.stderr)
+    if args.against is not None:
+        return _compare(run.files[BASELINE], output, args) or int(bool(run.faults))
+    print(report.render(run.results[OURS], args.markdown))
+    return int(bool(run.faults))
+
+
+def _compare(baseline: Path, candidate: Path, args: argparse.Namespace) -> int:
+    comparison = compare(timings.read(baseline), timings.read(candidate), args.threshold / 100)
+    print(verdicts.render(comparison, args.markdown))
+    judged = any(row.interval for row in comparison.rows)
+    if args.check and not judged:
+        print("The check fails, because no row could be judged.", file=sys.stderr)
+    return int(args.check and bool(comparison.marked("worsened") or not judged))

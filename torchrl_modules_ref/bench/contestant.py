@@ -1,0 +1,105 @@
+"""One package's part in a measurement."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from torchrl_modules_ref.bench.families import FAMILIES
+from torchrl_modules_ref.bench.timing import (
+    calls_per_turn,
+    on_one_core,
+    peak_bytes,
+    seconds_per_call,
+)
+from torchrl_modules_ref.bench.workload import PEER, Calls, Side
+
+FLOOR = "floor"
+
+
+@dataclass
+class FirstCalls:
+    """For each variant: what must agree and how long it took, or else why it cannot run."""
+
+    answers: dict[str, Any] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
+
+
+class Contestant:
+    """Sets up one row at a time, and takes a turn when told to."""
+
+    def __init__(self, package: str, device: str) -> None:
+        self.side = Side(package, torch.device(device))
+        self.calls: Calls = {}
+
+    def prepare(self, family: str, name: str, with_floor: bool) -> None:
+        self.workload = next(w for w in FAMILIES[family]() if w.name == name)
+        torch.manual_seed(0)
+        self.calls = dict(self.workload.prepare(self.side))
+        if self.side.package != PEER:  # the other variants are the peer's ways to go faster
+            self.calls = {"plain": self.calls["plain"]}
+        if with_floor and self.workload.floor:
+            self.calls[FLOOR] = self.workload.floor(self.side)
+
+    def first_calls(self) -> FirstCalls:
+        first, workload = FirstCalls(), self.workload
+        for variant in [variant for variant in self.calls if variant != FLOOR]:
+            try:
+                result, first.seconds[variant] = self._first_result(self.calls[variant])
+            except RuntimeError as error:
+                if self.side.package != PEER:
+                    raise
+                first.failures[variant] = summary(error)
+                del self.calls[variant]
+                continue
+            answer = workload.proof(self.side) if workload.proof else workload.answer(result)
+            first.answers[variant] = tree_map_only(
+                torch.Tensor, lambda x: x.detach().to("cpu", copy=True), answer
+            )
+        return first
+
+    def _first_result(self, call: Callable[[], Any]) -> tuple[Any, float]:
+        results, count = [], self.workload.first_calls
+        each = seconds_per_call(lambda: results.append(call()), count, self.side.device)
+        return results[-1], each * count
+
+    def warm_up(self, seconds: float) -> list[str]:
+        """Returns the variants that are ready for turns of about this length."""
+        self.counts = {
+            variant: calls_per_turn(call, seconds, self.side.device)
+            for variant, call in self.calls.items()
+        }
+        return list(self.counts)
+
+    def turn(self, variant: str) -> float:
+        alone = torch.get_num_threads() == 1 and not self.workload.has_workers
+        with on_one_core(alone):
+            if self.counts[variant] > 1:
+                self.calls[variant]()  # the other side's turn has emptied the processor's caches
+            return seconds_per_call(self.calls[variant], self.counts[variant], self.side.device)
+
+    def memory(self) -> dict[str, int]:
+        if not (self.workload.measures_memory or self.side.device.type == "cuda"):
+            return {}
+        calls = {variant: call for variant, call in self.calls.items() if variant != FLOOR}
+        return {variant: peak_bytes(call, self.side.device) for variant, call in calls.items()}
+
+    def finish(self) -> None:
+        self.calls = {}
+        self.side.cleanup.close()
+
+    def close(self) -> None:
+        with contextlib.suppress(Exception):  # a failure of the row has been reported
+            self.finish()
+        if self.side.kept:
+            self.side.kept.clear()
+            torch.compiler.reset()
+
+
+def summary(error: BaseException) -> str:
+    """Returns the kind of an error and the first line of its message."""
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"

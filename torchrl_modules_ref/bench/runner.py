@@ -1,0 +1,145 @@
+"""A run of ``torchrl-ref bench``: every row, in several processes, saved as it goes."""
+
+import contextlib
+import datetime
+import secrets
+import tempfile
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from torchrl_modules_ref import __version__
+from torchrl_modules_ref._core.extras import import_extra
+from torchrl_modules_ref.bench import machine, revisions
+from torchrl_modules_ref.bench.measure import BASELINE, Disagreement, check_device, measure
+from torchrl_modules_ref.bench.remote import Remote
+from torchrl_modules_ref.bench.results import Record, Results
+from torchrl_modules_ref.bench.workload import OURS, PEER, Workload
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str = "cpu"
+    threads: int = 1
+    processes: int = 5
+    costly_processes: int = 1
+    rounds: int = 7
+    seconds: float = 0.015
+
+
+QUICK = Settings(processes=2, rounds=3)
+
+
+def baseline_file(output: Path) -> Path:
+    return output.with_suffix(f".baseline{output.suffix}")
+
+
+class Run:
+    """Holds the results so far, so that they outlast an interruption."""
+
+    def __init__(self, settings: Settings, output: Path, peer: bool, against: str | None) -> None:
+        self.settings, self.peer, self.against = settings, peer, against
+        self.device = check_device(settings.device)
+        self.files = {OURS: output} | (
+            {BASELINE: baseline_file(output)} if against is not None else {}
+        )
+        self.results: dict[str, Results] = {}
+        self.faults: list[str] = []
+        self._records: dict[tuple[str, str, str], Record] = {}
+
+    def execute(self, workloads: Sequence[tuple[str, Workload]]) -> None:
+        tqdm = import_extra("tqdm", "bench", "torchrl-ref bench").tqdm
+        settings, dropped = self.settings, set()
+        # One process goes through all rows before the next starts, so that each row's processes
+        # are spread over the run and show its drift.
+        plans = [
+            [(f, w) for f, w in workloads if i < self._processes(w)]
+            for i in range(max(self._processes(workload) for _, workload in workloads))
+        ]
+        with tempfile.TemporaryDirectory(prefix="torchrl-ref-") as folder:
+            roots = self._start(Path(folder))
+            with tqdm(total=sum(map(len, plans)), unit="row", leave=False, disable=None) as bar:
+                for index, plan in enumerate(plans):
+                    with contextlib.ExitStack() as stack:
+                        remotes = {}
+                        for name, root in list(roots.items())[:: -1 if index % 2 else 1]:
+                            package = PEER if name == PEER else OURS
+                            remotes[name] = Remote(package, settings.device, settings.threads, root)
+                            stack.callback(remotes[name].close)
+                        for remote in remotes.values():  # waits until each has started
+                            with contextlib.suppress(RuntimeError):
+                                remote.finish()
+                        for family, workload in plan:
+                            key = f"{family}: {workload.name}"
+                            bar.set_postfix_str(f"process {index + 1}, {key}")
+                            if key not in dropped and not self._visit(family, workload, remotes):
+                                dropped.add(key)
+                            self._save()
+                            bar.update()
+        for results in self.results.values():
+            results.complete = True
+        self._save()
+
+    def _processes(self, workload: Workload) -> int:
+        return self.settings.costly_processes if workload.costly else self.settings.processes
+
+    def _start(self, folder: Path) -> dict[str, Path | None]:
+        """Writes the files, still empty, and returns where each contestant's package lies."""
+        roots: dict[str, Path | None] = dict.fromkeys([OURS] + [PEER] * self.peer)
+        commits = {OURS: revisions.commit_of(revisions.PACKAGE)}
+        if self.against is not None:
+            clone = revisions.clone_here()
+            for name, place, revision in ((BASELINE, "old", self.against), (OURS, "new", None)):
+                commits[name] = revisions.export(clone, revision, folder / place)
+                roots[name] = folder / place
+        run, date = secrets.token_hex(8), datetime.datetime.now(datetime.UTC)
+        for name in self.files:
+            self.results[name] = Results(
+                run,
+                date.isoformat(timespec="seconds"),
+                commits[name],
+                machine.hardware(self.device),
+                {OURS: __version__} | machine.versions(),
+                asdict(self.settings),
+            )
+        self._save()
+        return roots
+
+    def _visit(self, family: str, workload: Workload, remotes: dict[str, Remote]) -> bool:
+        """Measures a row once more, and says whether it could."""
+        first = (OURS, family, workload.name) not in self._records
+        if workload.needs_cuda and self.device.type != "cuda":
+            failure = "It needs a CUDA device."
+        else:
+            try:
+                visits = measure(
+                    family,
+                    workload,
+                    remotes,
+                    self.settings.rounds,
+                    self.settings.seconds,
+                    with_memory=first,
+                    at_once=workload.costly or not first,
+                )
+            except (RuntimeError, Disagreement) as error:
+                failure = str(error)
+                if not (failure.startswith("ModuleNotFoundError") and "the extra" in failure):
+                    self.faults.append(f"{family}: {workload.name}: {failure}")
+            else:
+                for name, visit in visits.items():
+                    record = self._record(OURS if name == PEER else name, family, workload)
+                    record.add(visit, is_peer=name == PEER)
+                return True
+        for name in self.files:
+            self._record(name, family, workload).note = failure
+        return False
+
+    def _record(self, name: str, family: str, workload: Workload) -> Record:
+        if (key := (name, family, workload.name)) not in self._records:
+            self._records[key] = Record(family, workload.name)
+            self.results[name].rows.append(self._records[key])
+        return self._records[key]
+
+    def _save(self) -> None:
+        for name, file in self.files.items():
+            self.results[name].write(file)
