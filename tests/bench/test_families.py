@@ -1,8 +1,12 @@
+from functools import partial
+
 import pytest
 import torch
+from scipy.stats import quantile_test
 
 from tests.objectives.cases import gradients, total
-from torchrl_modules_ref.bench import agents, families, floors, run_family, timing
+from torchrl_modules_ref.bench import Row, agents, families, floors, run_family, timing
+from torchrl_modules_ref.bench.goals import GOALS, Goal
 from torchrl_modules_ref.bench.workload import Side, Workload
 
 
@@ -13,11 +17,51 @@ def test_turns_alternate_and_report_seconds_per_call(monkeypatch):
     def costing(name, seconds):
         return lambda: (order.append(name), clock.__setitem__(0, clock[0] + seconds))
 
-    samples = timing.interleaved(
-        {"a": costing("a", 1), "b": costing("b", 2)}, torch.device("cpu"), 3, 2
-    )
-    assert samples == {"a": [1] * 3, "b": [2] * 3}
+    calls, cpu = {"a": costing("a", 1), "b": costing("b", 2)}, torch.device("cpu")
+    turns = {
+        name: partial(timing.seconds_per_call, call, timing.calls_per_turn(call, 2, cpu), cpu)
+        for name, call in calls.items()
+    }
+    assert timing.interleaved(turns, 3) == {"a": [1] * 3, "b": [2] * 3}
     assert "".join(order).endswith("aab" + "baa" + "aab")
+
+
+def test_a_turn_waits_for_the_device_before_and_after(monkeypatch):
+    events = []
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: events.append("clock") or 0.0)
+    monkeypatch.setattr(torch.accelerator, "synchronize", lambda device: events.append("wait"))
+    timing.seconds_per_call(lambda: events.append("call"), 2, torch.device("cuda"))
+    assert events == ["wait", "clock", "call", "call", "wait", "clock"]
+
+
+@pytest.mark.parametrize(
+    ("count", "places"), [(3, (1, 3)), (5, (1, 5)), (9, (2, 8)), (20, (6, 15))]
+)
+def test_the_interval_is_the_sign_tests(count, places):
+    row = Row("x", [1.0] * count, {"plain": list(range(count, 0, -1))}, 0.0)
+    assert row.interval == places
+    if count >= 5:
+        assert tuple(quantile_test(row.ratios).confidence_interval(0.9)) == places
+
+
+def test_the_turns_of_one_process_count_once():
+    row = Row("x", [1.0] * 9, {"plain": [1, 2, 90, 3, 4, 90, 5, 6, 90]}, 0.0, processes=3)
+    assert (row.speedup, row.interval) == (4, (2, 6))
+
+
+def test_each_row_has_its_own_name_and_one_goal():
+    for family, workloads in families.FAMILIES.items():
+        names = [workload.name for workload in workloads()]
+        assert len(set(names)) == len(names)
+        rows = [Row(name, [1.0], {"plain": [1.0]}, 0.0) for name in names]
+        held = [row.name for goal in GOALS if goal.family == family for row in goal.rows(rows)]
+        assert sorted(held) == sorted(names if family != "replay_scaling" else [])
+
+
+def test_a_goal_needs_its_mean_and_every_row():
+    goal = Goal("values", "all", "", mean=4, each=2)
+    for speedups, met in (((2, 9), True), ((2, 7), False), ((1.9, 100), False)):
+        assert goal.is_met([Row("x", [1.0], {"plain": [x]}, 0.0) for x in speedups]) == met
 
 
 def test_values_agree_with_the_peer_and_leave_the_random_state_alone():
@@ -39,6 +83,8 @@ def test_bad_input():
         run_family("value")
     with pytest.raises(ValueError, match="matches none"):
         run_family("values", only="SAC")
+    with pytest.raises(ValueError, match="There is no cuda:99"):
+        run_family("values", device="cuda:99")
 
 
 def test_a_peer_that_cannot_run_is_listed_with_the_reason(monkeypatch):
@@ -85,7 +131,8 @@ def test_families_agree_with_the_peer(family, only):
     [
         ("replay", "tensor, random", 3),
         ("replay", "memmap, 8", 1),
-        ("collectors", "Pole, single", 1),
+        ("updates", "SAC", 1),
+        ("scaling", "SAC, 13", 1),
     ],
 )
 def test_buffers_and_collectors_agree_with_the_peer(family, only, count):

@@ -11,6 +11,7 @@ import torch
 from torch.testing import assert_close
 
 from tests.contract.rules import public_subclasses
+from tests.fake_cuda import CUDA, fake_cuda
 from tests.objectives.cases import call, gathered, gradients, total
 from tests.objectives.networks import Networks
 from tests.parity.packages import OURS
@@ -192,6 +193,17 @@ def test_devices(case, device):
     out = case.build().to(device)(case.steps(4, 6).apply(lambda x: x.to(device)))
     total(out).backward()
     assert {value.device.type for value in out.values()} == {device}
+
+
+@cases()
+def test_nothing_passes_between_the_host_and_a_gpu(case):
+    loss, steps = case.build(), case.steps(4, 6)
+    with fake_cuda() as trips:
+        loss, steps = loss.to(CUDA), steps.apply(lambda x: x.to(CUDA))
+        loss(steps.copy())  # as a CUDA graph's warm-up does
+        trips.clear()
+        total(out := loss(steps)).backward()
+        assert ({x.device for x in out.values()}, trips) == ({CUDA}, [])
 
 
 @torch._dynamo.config.patch(error_on_recompile=True)

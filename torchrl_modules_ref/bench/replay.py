@@ -93,7 +93,7 @@ def _write_and_sample(sampler: str, size: int, side: Side) -> Calls:
     rows = rows.to(side.device)
     buffer.extend(rows)
     few = rows[:100].clone()
-    return {"plain": lambda: (buffer.extend(few), buffer.sample())}
+    return {"plain": lambda: (buffer.extend(few), buffer.sample())[1]}
 
 
 def _rows(count: int, device: torch.device) -> TensorDict:

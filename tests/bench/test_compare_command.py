@@ -1,0 +1,155 @@
+import html
+import json
+import re
+from pathlib import Path
+
+import pytest
+from markdown_it import MarkdownIt
+
+from tests.bench.runs import pytest_benchmark, saved
+from torchrl_modules_ref import cli
+from torchrl_modules_ref.bench import documents, results
+
+GOLDEN = Path(__file__).parents[1] / "golden"
+OLD = {"a": [1e-3, 1.01e-3, 0.99e-3], "b": [2.0, 2.01, 1.99], "c": [1.0] * 3, "gone": [1.0] * 3}
+NEW = {"a": [2e-3, 2.02e-3, 1.98e-3], "b": [1.0, 1.01, 0.99], "c": [1.0] * 3, "new": [1.0] * 3}
+MANY = {f"test_λ[{i}]": 1 + i / 100 for i in range(20)}
+
+
+@pytest.fixture
+def compare(capsys):
+    return lambda *args: (cli.main(["compare", *map(str, args)]), *capsys.readouterr())
+
+
+@pytest.fixture
+def pair(tmp_path):
+    return saved(tmp_path / "old.json", OLD), saved(tmp_path / "new.json", NEW)
+
+
+def test_the_report(compare, pair):
+    status, out, _ = compare(*pair)
+    lines = [re.split(r"  +", line) for line in out.splitlines()]
+    assert (status, lines[0]) == (0, ["Total: 3. Improved: 1. Worsened: 1."])
+    assert lines[2][:6] == ["Name", "Max", "Mean", "Ops", "Baseline Ops", "Change"]
+    assert lines[3][:6] == ["f: a", "2.06 ms", "2.01 ms", "500", "1,000", "-50.0%"]
+    assert (lines[3][-1], lines[4][-1], len(lines[5])) == ("worsened", "improved", 7)
+    assert out.endswith("Added:\n  f: new\n\nMissing:\n  f: gone\n")
+
+
+def test_check_fails_on_a_slowdown_or_on_nothing_to_judge(compare, pair, tmp_path):
+    assert compare(*pair, "--check")[0] == 1
+    assert compare(*pair, "--check", "--threshold", "60%")[0] == 0
+    assert compare(pair[0], pair[0], "--check")[0] == 0
+    assert compare(pair[0], saved(tmp_path / "other.json", {"z": [1, 1]}), "--check")[0] == 1
+
+
+def test_warnings(compare, pair, tmp_path):
+    changed = {"hardware": {"cpu": "6502"}, "versions": {"torch": "2.14"}, "complete": False}
+    _, out, _ = compare(pair[0], saved(tmp_path / "other.json", OLD, **changed))
+    for text in ("cpu differs: Z80, and now 6502", "torch differs: 2.13", "was interrupted"):
+        assert text in out
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "a|b",
+        r"a\|b\\",
+        "<img src=x onerror=alert(1)>",
+        "`x` ``",
+        "[x](https://example.org) @you #1 www.example.org",
+        "*a* _b_ ~~c~~ $d$ &amp;",
+        "a | [x](y) **b** www.example.org",
+    ],
+)
+def test_names_stay_text_in_markdown(compare, tmp_path, name):
+    old = saved(tmp_path / "old.json", {name: [1, 1], f"{name}!": [1, 1]})
+    new = saved(tmp_path / "new.json", {name: [1, 1]}, hardware={"cpu": name})
+    page = (
+        MarkdownIt().enable(["table", "strikethrough"]).render(compare(old, new, "--markdown")[1])
+    )
+    shown = [html.unescape(text) for text in re.findall(r"<code>(.*?)</code>", page)]
+    assert shown == [f"f: {name}", f"f: {name}!", f"cpu differs: Z80, and now {name}."]
+    expected = {"p", "strong", "table", "thead", "tbody", "tr", "th", "td", "code", "ul", "li"}
+    assert (set(re.findall(r"<(\w+)", page)), page.count("<td")) == (expected, 8)
+
+
+@pytest.mark.parametrize("flags", [[], ["--markdown"]])
+def test_control_characters_are_spelled_out(compare, tmp_path, flags):
+    file = saved(tmp_path / "a.json", {"a\n\x1b[2J\u202e\ud800": [1, 1]})
+    assert r"a\n\x1b[2J\u202e\ud800" in compare(file, file, *flags)[1]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+def test_pytest_benchmark_as_windows_saves_it(compare, tmp_path, encoding):
+    old, new = tmp_path / "old.json", tmp_path / "new.json"
+    old.write_text(pytest_benchmark(MANY), encoding, newline="\r\n")
+    new.write_text(pytest_benchmark(MANY | {"test_λ[0]": 2.0}), encoding, newline="\r\n")
+    lines = compare(old, new)[1].splitlines()
+    assert lines[0] == "Total: 20. Improved: 0. Worsened: 1."
+    first = ["test_x.py::test_λ[0]", "4.00 s", "2.50 s", "0.500", "1.00", "-50.0%"]
+    assert re.split(r"  +", lines[3])[:6] == first
+
+
+def test_a_folder_of_runs_shows_a_change_to_every_row(compare, tmp_path):
+    for side, factors in (("old", (1, 1.01, 0.99)), ("new", (2, 2.02, 1.98))):
+        (tmp_path / side).mkdir()
+        for factor in factors:
+            text = pytest_benchmark({name: x * factor for name, x in MANY.items()})
+            (tmp_path / side / f"{factor}.json").write_text(text, "utf-8")
+    assert "Worsened: 20." in compare(tmp_path / "old", tmp_path / "new")[1]
+    alone = compare(tmp_path / "old" / "1.json", tmp_path / "new" / "2.json")[1]
+    assert "The median row moved by -50.0%" in alone
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda text: "", "is empty"),
+        (lambda text: text[:200], "is cut short"),
+        (lambda text: "name,mean\n", "is not JSON: Expecting value at line 1"),
+        (lambda text: text.replace("Z80", "Z\xe9"), "is not UTF-8 or UTF-16"),
+        (lambda text: "[" * 100_000, "nested too deeply"),
+        (lambda text: "[]", "the document must be an object, got a list"),
+        (lambda text: "{}", "from neither"),
+        (lambda text: text.replace('"version": 1', '"version": 2'), "version is 2.*Upgrade"),
+        (lambda text: text.replace('"run": ""', '"run": "", "run": ""'), "'run' twice"),
+        (lambda text: text.replace('"samples"', '"x"'), r"rows\[0\] lacks the field 'samples'"),
+        (lambda text: text.replace("0.001,", "NaN,"), r"rows\[0\].samples.ours\[0\]\[1\] .*NaN"),
+        (lambda text: text.replace("0.001,", "-1,"), "seconds, got -1"),
+        (lambda text: text.replace("0.001,", '"0,001",'), 'seconds, got "0,001"'),
+        (lambda text: text.replace("[[", "[[], [", 1), "has no samples"),
+        (lambda text: text.replace('"b"', '"a"'), r"rows\[1\] repeats the name 'f: a'"),
+        (lambda text: '{"benchmarks": [{"name": "a", "stats": {}}]}', "lacks the field 'median'"),
+    ],
+)
+def test_a_malformed_file_names_its_fault(compare, pair, damage, message):
+    file = Path(pair[0])
+    file.write_text(damage(file.read_text()), "latin-1")
+    status, out, error = compare(*pair)
+    assert (status, out, str(file) in error) == (2, "", True)
+    assert re.search(message, error)
+
+
+def test_missing_and_oversized_files(compare, pair, tmp_path):
+    assert "No such file" in compare(tmp_path / "none.json", pair[0])[2]
+    (tmp_path / "folder").mkdir()
+    assert "has no .json file" in compare(tmp_path / "folder", pair[0])[2]
+    with open(pair[1], "ab") as file:
+        file.truncate(documents.SIZE_LIMIT + 1)
+    assert "over the limit of 256 MiB" in compare(*pair)[2]
+
+
+def test_the_golden_file_opens_whole(compare, tmp_path):
+    golden = GOLDEN / "benchmark_results_v1.json"
+    run = results.parse(documents.load(golden))
+    run.write(tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(golden.read_text())
+    row = run.rows[0].row()
+    assert (row.name, row.processes, set(row.peer)) == ("GAE 300×500", 2, {"plain", "vec"})
+    assert compare(golden, golden)[1].startswith("Total: 2. Improved: 0. Worsened: 0.")
+
+
+def test_a_file_that_pytest_benchmark_wrote(compare):
+    golden = GOLDEN / "pytest_benchmark.json"
+    assert "test_sums.py::test_sum[10]" in compare(golden, golden)[1]

@@ -1,0 +1,83 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+from torchrl_modules_ref.bench.comparison import compare
+from torchrl_modules_ref.bench.timings import Timing, Timings
+
+
+def run(table, name="", spread=0.01):
+    rows = {str(i): list(map(float, row)) for i, row in enumerate(table)}
+    timings = {key: Timing(x, x, x, [spread] * len(x)) for key, x in rows.items()}
+    return Timings(timings, {}, name)
+
+
+def marks(old, new, threshold=0.05):
+    return [row.verdict for row in compare(old, new, threshold).rows]
+
+
+@pytest.mark.parametrize(("name", "test"), [("", stats.ttest_ind), ("same", stats.ttest_rel)])
+def test_one_row_has_students_interval(name, test):
+    old, new = [1.0, 1.1, 0.95, 1.05], [1.2, 1.35, 1.2, 1.25]
+    (row,) = compare(run([old], name), run([new], name), 0.05).rows
+    expected = np.expm1(test(np.log(old), np.log(new)).confidence_interval())
+    assert row.interval == pytest.approx(tuple(expected))
+    assert row.change == pytest.approx(row.new.ops / row.old.ops - 1)
+    assert row.verdict == "worsened"
+
+
+def test_a_change_must_pass_both_the_threshold_and_the_noise():
+    steady, shaky = np.array([[1.0, 1.001, 0.999]]), np.array([[1.0, 1.5, 0.7]])
+    assert marks(run(steady), run(steady * 0.9)) == ["improved"]
+    assert marks(run(steady), run(steady * 0.97)) == [""]
+    assert marks(run(steady), run(steady * 0.97), threshold=0.02) == ["improved"]
+    assert marks(run(shaky), run(shaky * 0.9)) == [""]
+
+
+def test_steady_turns_do_not_excuse_unsteady_processes():
+    assert marks(run([[1, 2, 1]], spread=0), run([[2, 2, 1]], spread=0)) == [""]
+
+
+def test_more_rows_ask_for_more_evidence():
+    row = np.array([[1.0, 1.04, 0.96, 1.02, 0.98]])
+    assert marks(run(row), run(row * 1.07)) == ["worsened"]
+    assert marks(run(row.repeat(100, 0)), run([*row * 1.07, *row.repeat(99, 0)]))[0] == ""
+
+
+def test_taking_turns_cancels_the_machines_drift():
+    drift = np.array([[1.0, 1.5, 0.8, 1.2, 2.0]])
+    slower = drift * [1.2, 1.21, 1.19, 1.2, 1.22]
+    assert marks(run(drift, "a"), run(slower, "a")) == ["worsened"]
+    assert marks(run(drift, "a"), run(slower, "b")) == [""]
+
+
+@pytest.mark.parametrize("name", ["", "same"])
+def test_false_alarms_and_power_with_heavy_tails_and_unequal_noise(name):
+    generator, false, caught = np.random.default_rng(0), 0, 0
+    for _ in range(20):
+        noise = generator.uniform(0.005, 0.03, (145, 1))
+        old, new = np.exp(noise * generator.standard_t(5, (2, 145, 5)))
+        new[:5] *= 1.2
+        found = marks(run(old, name), run(new, name))
+        false, caught = false + sum(map(bool, found[5:])), caught + found[:5].count("worsened")
+    assert false <= 2  # of 2,800
+    assert caught >= 90
+
+
+def test_with_one_process_a_side_the_rows_give_the_noise():
+    new = np.exp(np.random.default_rng(0).normal(0, 0.05, (50, 1)))
+    new[0] = 2
+    assert marks(run(np.ones((50, 1))), run(new)) == ["worsened"] + [""] * 49
+    assert not any(marks(run(np.ones((50, 1))), run(new, spread=0.5)))
+    few = compare(run(np.ones((3, 1))), run(new[:3]), 0.05)
+    assert [row.interval for row in few.rows] == [None] * 3
+    assert "no row is judged" in few.warnings[0]
+
+
+def test_a_row_of_one_process_borrows_the_noise_of_the_others():
+    for others, verdict in (([1, 1.01, 0.99], "worsened"), ([1, 1.3, 0.7], "")):
+        assert marks(run([[1.0], *[others] * 5]), run([[1.3], *[others] * 5]))[0] == verdict
+
+
+def test_equal_samples_are_no_change():
+    assert marks(run([[1, 1]] * 2, spread=0), run([[1, 1], [2, 2]], spread=0)) == ["", "worsened"]
