@@ -1,10 +1,14 @@
 PYTHON ?= python3
+DEVICE ?= cpu
 TOX := .venv/bin/tox
 
-.PHONY: docs test clean
+.PHONY: bench docs test clean
 
 docs test: $(TOX)
 	JOB=$@ $(TOX) run
+
+bench: $(TOX)
+	$(TOX) run -e bench -- --device $(DEVICE) --output docs/results/$(DEVICE).json --force
 
 $(TOX):
 	$(PYTHON) -m venv .venv

@@ -82,6 +82,8 @@ def running(pids):
 FACTORIES = {
     "gym": lambda: GymEnv("CartPole-v1", max_episode_steps=15),
     "vector": lambda: GymEnv("CartPole-v1", num_envs=2),
+    "floats": lambda: GymEnv("Pendulum-v1", max_episode_steps=15),
+    "indices": lambda: GymEnv("Taxi-v4", max_episode_steps=15, categorical_action_encoding=True),
     "noops": lambda: GymEnv("CartPole-v1").append_transform(
         Compose(NoopResetEnv(4), StepCounter(9))
     ),
@@ -230,9 +232,19 @@ def test_a_worker_killed_between_calls():
         env.reset()
 
 
+def test_a_simulator_gets_the_action_as_it_was_given(batch):
+    env = batch(2, FACTORIES["gym"])
+    start = env.reset()
+    for action in ([[0, 1], [1, 1]], [[0.0, 1.0], [0.5, 1.0]]):
+        with pytest.raises((ValueError, RuntimeError), match="one-hot"):
+            env.step(start.set("action", torch.tensor(action)))
+    assert env.rand_step(start)["next", "reward"].tolist() == [[1.0], [1.0]]
+
+
+@pytest.mark.parametrize("make", [Ticker, FACTORIES["gym"]])
 @pytest.mark.parametrize("how", ["close", "forget"])
-def test_nothing_is_left(how):
-    env = forked(2, Ticker)
+def test_nothing_is_left(how, make):
+    env = forked(2, make)
     workers, segment = pids(env), env._mail.memory.name
     assert running(workers) == workers
     assert not os.path.exists(f"/dev/shm/{segment}")

@@ -2,7 +2,9 @@
 
 import os
 import pickle
-from multiprocessing.connection import Connection
+import select
+from collections.abc import Collection
+from multiprocessing.connection import Connection, wait
 from typing import Any
 
 import cloudpickle
@@ -32,14 +34,14 @@ def unpack(message: Message) -> Any:
 
 
 def send(pipe: Connection, message: Message) -> None:
-    pipe.send((message[0], [len(view) for view in message[1]]))
+    pipe.send_bytes(pickle.dumps((message[0], [len(view) for view in message[1]])))
     for view in message[1]:
         while view:
             view = view[os.write(pipe.fileno(), view) :]
 
 
 def receive(pipe: Connection) -> Message:
-    pickled, sizes = pipe.recv()
+    pickled, sizes = pickle.loads(pipe.recv_bytes())
     large = [np.empty(size, np.uint8) for size in sizes]
     for view in (array.data for array in large):
         while view:
@@ -47,3 +49,13 @@ def receive(pipe: Connection) -> Message:
                 raise EOFError
             view = view[count:]
     return pickled, large
+
+
+def readable(pipes: Collection[Any], seconds: float) -> list[Any]:
+    """Does what multiprocessing's ``wait`` does, without building a selector at each step."""
+    if not hasattr(select, "poll"):
+        return wait(pipes, seconds)
+    poll, by_number = select.poll(), {pipe.fileno(): pipe for pipe in pipes}
+    for number in by_number:
+        poll.register(number, select.POLLIN)
+    return [by_number[number] for number, _ in poll.poll(1000 * seconds)]

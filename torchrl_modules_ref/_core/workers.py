@@ -19,7 +19,7 @@ import cloudpickle
 import numpy as np
 import torch
 
-from torchrl_modules_ref._core.messages import Message, pack, receive, send, unpack
+from torchrl_modules_ref._core.messages import Message, pack, readable, receive, send, unpack
 
 # Importing torch and building a simulator may take much longer than any later call.
 STARTUP_SECONDS = 600.0
@@ -106,7 +106,7 @@ class Workers:
         waiting, replies = {self._pipes[i]: i for i in workers}, dict[int, Message]()
         start = time.monotonic()
         while waiting and (wait_for_all or not replies):
-            ready: Any = wait(waiting, 0.2)
+            ready = readable(waiting, 0.2)
             for pipe in ready:
                 try:
                     replies[waiting[pipe]] = receive(pipe)

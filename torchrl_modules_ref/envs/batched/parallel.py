@@ -4,10 +4,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from tensordict import TensorDictBase
+
 from torchrl_modules_ref._core.checks import check_positive_int, check_timeout
+from torchrl_modules_ref._core.entries import entries
 from torchrl_modules_ref._core.keys import key_path
 from torchrl_modules_ref._core.workers import Workers
 from torchrl_modules_ref.data.specs.base import Device
+from torchrl_modules_ref.data.specs.composite import Composite
 from torchrl_modules_ref.envs.batched.base import (
     BatchedEnv,
     Factories,
@@ -16,6 +20,7 @@ from torchrl_modules_ref.envs.batched.base import (
 )
 from torchrl_modules_ref.envs.batched.member import Member
 from torchrl_modules_ref.envs.batched.shared import Mailboxes, Places
+from torchrl_modules_ref.envs.simulators.arrays import ArrayEnv, from_arrays
 from torchrl_modules_ref.envs.spec_access import INPUTS, OUTPUTS
 
 IN, OUT = ("in",), ("out",)
@@ -87,7 +92,8 @@ class ParallelEnv(BatchedEnv):
 
     def _close(self) -> None:
         self._workers.close()
-        vars(self).pop("_mail", None)
+        for name in ("_mail", "_actions", "_results"):
+            vars(self).pop(name, None)
 
     def __getstate__(self) -> Any:
         raise TypeError(
@@ -103,9 +109,26 @@ class ParallelEnv(BatchedEnv):
                     places |= {side + key_path(key): (spec.shape[1:], spec.dtype) for side in sides}
         self._mail = Mailboxes(places, self.num_workers)
         try:
-            self._ask_all("attach", places, self.num_workers, self._mail.memory.name)
+            simple = self._ask_all("attach", places, self.num_workers, self._mail.memory.name)
         finally:  # without a name, the block goes when the last process does, however that ends
             self._mail.memory.unlink()
+        if all(simple):
+            self._actions = self._mail.columns(IN)
+            self._results = {name: x.numpy() for name, x in self._mail.columns(OUT).items()}
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Simulators of plain arrays read and write whole columns, with no tensordict of a row."""
+        given, actions = entries(tensordict), vars(self).get("_actions")
+        if (
+            not actions
+            or "_step" in given
+            or any(given[k].dtype != x.dtype for k, x in actions.items())
+        ):
+            return super()._step(tensordict)
+        for name, column in actions.items():
+            column.copy_(given[name].detach())
+        self._ask_all("step_in_place")
+        return from_arrays({name: x.copy() for name, x in self._results.items()}, self._batch_size)
 
     def _ask(self, method: str, arguments: dict[int, tuple[Any, ...]]) -> dict[int, Any]:
         try:
@@ -149,8 +172,22 @@ class _RemoteMember:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.member, name)
 
-    def attach(self, places: Places, count: int, name: str) -> None:
-        self.mail = Mailboxes(places, count, name)
+    def attach(self, places: Places, count: int, name: str) -> bool:
+        """Opens the shared memory, and says whether ``step_in_place`` will work."""
+        self.mail, env = Mailboxes(places, count, name), self.member.env
+        specs = [spec for part in INPUTS + OUTPUTS for spec in env._part(part).values()]
+        if not (isinstance(env, ArrayEnv) and env._ours and env._device is None):
+            return False
+        if any(isinstance(spec, Composite) or spec.dtype is None for spec in specs):
+            return False
+        self.actions = {key: x[self.index] for key, x in self.mail.columns(IN).items()}
+        self.results = {key: x[self.index].numpy() for key, x in self.mail.columns(OUT).items()}
+        return True
+
+    def step_in_place(self) -> None:
+        actions = {name: x.clone() for name, x in self.actions.items()}  # a simulator may keep them
+        for name, array in self.member.env._step_arrays(actions).items():
+            self.results[name][...] = array
 
     def by_mail(self, method: str, note: Any, *args: Any) -> Any:
         data = None if note is None else self.mail.read(self.index, note, IN, copy=True)

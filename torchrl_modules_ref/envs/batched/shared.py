@@ -24,18 +24,24 @@ class Mailboxes:
     """
 
     def __init__(self, places: Places, count: int, name: str | None = None) -> None:
-        sizes = {path: math.prod(shape) * dtype.itemsize for path, (shape, dtype) in places.items()}
-        total = max(count * sum(size + -size % ALIGNMENT for size in sizes.values()), 1)
+        sizes = {
+            path: count * math.prod(shape) * dtype.itemsize
+            for path, (shape, dtype) in places.items()
+        }
+        total = max(sum(size + -size % ALIGNMENT for size in sizes.values()), 1)
         self.memory = SharedMemory(name, create=name is None, size=total)
         if name is None:
             _reserve(self.memory, total)
-        block = torch.frombuffer(self.memory.buf, dtype=torch.uint8)
-        self._boxes: list[dict[tuple[str, ...], Tensor]] = [{} for _ in range(count)]
-        start = 0
-        for box in self._boxes:
-            for path, (shape, dtype) in places.items():
-                box[path] = block[start : start + sizes[path]].view(dtype).view(shape)
-                start += sizes[path] + -sizes[path] % ALIGNMENT
+        block, start = torch.frombuffer(self.memory.buf, dtype=torch.uint8), 0
+        self._columns: dict[tuple[str, ...], Tensor] = {}
+        for path, (shape, dtype) in places.items():
+            self._columns[path] = block[start : start + sizes[path]].view(dtype).view(count, *shape)
+            start += sizes[path] + -sizes[path] % ALIGNMENT
+        self._boxes = [{path: x[i] for path, x in self._columns.items()} for i in range(count)]
+
+    def columns(self, path: tuple[str, ...]) -> dict[str, Tensor]:
+        """Returns the places right under ``path``, with a row for each worker."""
+        return {key[-1]: x for key, x in self._columns.items() if key[:-1] == path}
 
     def write(self, worker: int, tensordict: TensorDictBase, path: tuple[str, ...]) -> Any:
         """Copies tensors to their places under ``path``, and returns the note."""
