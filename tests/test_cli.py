@@ -24,7 +24,9 @@ def test_verify_runs_from_the_wheel_outside_the_checkout(tmp_path):
         "import sys; sys.modules['pytest'] = None\n"
         "from torchrl_modules_ref import cli; print(cli.__file__); sys.exit(cli.main(['verify']))"
     )
-    env = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    env = os.environ | {
+        "PYTHONPATH": os.pathsep.join([str(tmp_path / "site"), str(ROOT / "tests" / "startup")])
+    }
     done = subprocess.run(
         [sys.executable, "-c", script], cwd=tmp_path, env=env, capture_output=True, text=True
     )

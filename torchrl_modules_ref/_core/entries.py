@@ -48,6 +48,10 @@ def look_up(tensordict: TensorDictBase, key: NestedKey) -> Any:
     """Returns an entry, or ``None``."""
     if type(key) is str and type(tensordict) is TensorDict:
         return tensordict._tensordict.get(key)
+    if type(key) is tuple and len(key) == 2 and type(key[0]) is str:
+        parent = look_up(tensordict, key[0])
+        if parent is None or type(parent) is TensorDict:
+            return None if parent is None else look_up(parent, key[1])
     return tensordict.get(key, None)
 
 
@@ -61,6 +65,20 @@ def put(tensordict: TensorDictBase, key: NestedKey, value: Any) -> None:
         tensordict._tensordict[key] = value
     else:
         tensordict.set(key, value)
+
+
+def store(tensordict: TensorDictBase, key: NestedKey, value: Tensor) -> None:
+    """Does what ``set`` does, with less overhead."""
+    batch = tensordict.batch_size
+    if type(value) is Tensor and value.shape[: len(batch)] == batch:
+        put(tensordict, key, value)
+    else:
+        tensordict.set(key, value)
+
+
+def unbatched(values: dict[str, Tensor]) -> TensorDict:
+    """Makes a tensordict with no batch dimension."""
+    return TensorDict(values) if torch.compiler.is_compiling() else wrap(values, torch.Size())
 
 
 def is_nested(value: Any) -> bool:

@@ -5,6 +5,7 @@ imports at its start leans on nothing outside ``bench`` but the oldest helpers.
 """
 
 import contextlib
+import gc
 import os
 import pickle
 import queue
@@ -33,7 +34,9 @@ class Remote:
     """Has the methods of a ``Contestant``. A process that has died is replaced at the next row."""
 
     def __init__(self, package: str, device: str, threads: int, root: Path | None = None) -> None:
-        start = f"from {__name__} import serve; serve({package!r}, {device!r}, {threads})"
+        # Collecting garbage while torch loads would add half to the time that it takes.
+        start = f"import gc; gc.disable(); from {__name__} import serve; "
+        start += f"serve({package!r}, {device!r}, {threads})"
         self.command = [sys.executable, "-P", "-W", "ignore", "-c", start]
         root = root or Path(__file__).parents[2]
         paths = filter(None, [str(root), os.environ.get("PYTHONPATH")])
@@ -117,6 +120,8 @@ def serve(package: str, device: str, threads: int) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # what a library prints must not get among the replies
     torch.set_num_threads(threads)
+    gc.freeze()  # a full collection of the libraries' objects would outlast several turns
+    gc.enable()
     contestant = Contestant(package, device)
     with contextlib.closing(contestant), contextlib.suppress(EOFError, BrokenPipeError):
         while True:

@@ -85,9 +85,9 @@ def next_states(
     states and gradients.
     """
     states = shallow(require(tensordict, "next", reader, "Store what follows each step under it."))
-    if tensordict.get("is_init", None) is not None:
+    if look_up(tensordict, "is_init") is not None:
         states.set(HISTORY, tensordict.copy())
-    terminated = states.get(keys.terminated, None)
+    terminated = look_up(states, keys.terminated)
     if terminated is None:
         terminated = states.get(keys.done, None)
     if terminated is None or terminated.dtype != torch.bool:
@@ -95,7 +95,7 @@ def next_states(
     if terminated.ndim > states.ndim:
         terminated = terminated.flatten(states.ndim).any(-1)
     for key in inputs:
-        x = states.get(key, None)
+        x = look_up(states, key)
         if isinstance(x, Tensor) and x.is_floating_point():
             if x.is_cpu and is_readable(x) and math.isfinite(x.detach().sum()):
                 continue

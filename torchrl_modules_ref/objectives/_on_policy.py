@@ -8,9 +8,8 @@ from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor
 
 from torchrl_modules_ref._core.checks import check_positive_int, require
-from torchrl_modules_ref._core.entries import look_up, put, wrap
+from torchrl_modules_ref._core.entries import look_up, put, unbatched
 from torchrl_modules_ref._core.keys import STEP_KEYS, as_key, key_path
-from torchrl_modules_ref._core.tracing import is_traced
 from torchrl_modules_ref.objectives._actions import check_probabilistic
 from torchrl_modules_ref.objectives._evaluation import distribution
 from torchrl_modules_ref.objectives._likelihoods import (
@@ -224,7 +223,7 @@ class PolicyGradient(Loss):
 
     def _outputs(self, terms: dict[str, Tensor], tensordict: TensorDictBase) -> TensorDictBase:
         """Packs the terms with no batch shape, so that the figures stay under any reduction."""
-        return TensorDict(terms) if is_traced() else wrap(terms, torch.Size())
+        return unbatched(terms)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         if self._head_coeffs:

@@ -5,6 +5,7 @@ from typing import Any
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from torchrl_modules_ref._core.entries import store
 from torchrl_modules_ref._core.keys import STEP_KEYS
 from torchrl_modules_ref.objectives._actions import one_each, with_action
 from torchrl_modules_ref.objectives._evaluation import distribution
@@ -54,7 +55,7 @@ def gather_terms(
 ) -> dict[str, Tensor]:
     """Adds the temperature's terms to the two parts, and writes the priorities."""
     log_prob = actor[1]["log_prob"]
-    tensordict.set(loss.tensor_keys.priority, critics[1]["td_error"])
+    store(tensordict, loss.tensor_keys.priority, critics[1]["td_error"])
     return {
         "loss_actor": actor[0],
         "loss_qvalue": critics[0],

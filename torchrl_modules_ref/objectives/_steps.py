@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchrl_modules_ref._core.checks import check_choice, require
 from torchrl_modules_ref._core.coefficients import ModuleWithCoefficients
-from torchrl_modules_ref._core.entries import look_up, put, shallow, wrap
+from torchrl_modules_ref._core.entries import look_up, put, shallow, unbatched
 from torchrl_modules_ref._core.keys import next_key
 from torchrl_modules_ref._core.tracing import is_traced
 from torchrl_modules_ref.objectives._evaluation import HeldOut, Inert, evaluate, next_states
@@ -163,7 +163,7 @@ class StepMethods(ModuleWithCoefficients):
         for key in PADDING_MASKS if automatic else filter(None, [self.loss_mask_key]):
             if not automatic:
                 require(tensordict, key, self, "Add the mask, or change loss_mask_key.")
-            if (entry := tensordict.get(key, None)) is not None:
+            if (entry := look_up(tensordict, key)) is not None:
                 entry = per_sample(key, entry.bool(), samples)
                 mask = entry if mask is None else mask & entry
         return mask
@@ -171,7 +171,7 @@ class StepMethods(ModuleWithCoefficients):
     def _outputs(self, terms: dict[str, Tensor], tensordict: TensorDictBase) -> TensorDictBase:
         """Packs the terms. Without a reduction, the result has the batch's shape."""
         if self.reduction != "none":
-            return TensorDict(terms) if is_traced() else wrap(terms, torch.Size())
+            return unbatched(terms)
         out = TensorDict(
             {k: x for k, x in terms.items() if k not in self._scalars}, tensordict.shape
         )

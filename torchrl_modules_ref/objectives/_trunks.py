@@ -11,8 +11,12 @@ from torch import Tensor
 from torchrl_modules_ref._core.entries import look_up, put
 from torchrl_modules_ref._core.modes import thread_modes
 from torchrl_modules_ref._core.tracing import has_hooks, is_traced
-from torchrl_modules_ref.modules import SafeProbabilisticTensorDictSequential, SafeSequential
-from torchrl_modules_ref.modules.policies.direct import is_plain_sequence, parts_of
+from torchrl_modules_ref.modules import (
+    SafeModule,
+    SafeProbabilisticTensorDictSequential,
+    SafeSequential,
+)
+from torchrl_modules_ref.modules.policies.direct import DirectModule, is_plain_sequence, parts_of
 from torchrl_modules_ref.objectives._gradients import only_to
 
 # A subclass may do more than run its parts in order, unless it is one of ours.
@@ -47,7 +51,7 @@ def past_trunk(network: Any, data: TensorDictBase, shared: Any, held_out: bool) 
     ``shared`` lists the trunks that several networks have. ``None`` asks for no reuse at all.
     """
     links = [network] if shared is None or thread_modes.trunk_outputs is None else chain(network)
-    if len(links) == 1 or hasattr(links[0], "dist_keys") or not hasattr(links[0], "out_keys"):
+    if len(links) == 1 or not _is_trunk(links[0]):
         return network, data
     is_shared = any(links[0] is trunk for trunk in shared)
     for key, value in _outputs(links[0], data, is_shared, held_out).items():
@@ -55,6 +59,12 @@ def past_trunk(network: Any, data: TensorDictBase, shared: Any, held_out: bool) 
     for link in links[1:-1]:
         data = link(data)
     return links[-1], data
+
+
+def _is_trunk(module: Any) -> bool:
+    if type(module) in (DirectModule, SafeModule):  # asking those for what they lack is slow
+        return True
+    return hasattr(module, "out_keys") and not hasattr(module, "dist_keys")
 
 
 def _outputs(trunk: Any, data: TensorDictBase, is_shared: bool, held_out: bool) -> dict[Any, Any]:

@@ -1,9 +1,10 @@
 """Deep deterministic policy gradient."""
 
 import torch
-from tensordict import NestedKey, TensorDict, TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 
+from torchrl_modules_ref._core.entries import store, unbatched
 from torchrl_modules_ref._core.keys import next_key
 from torchrl_modules_ref.objectives._actions import one_each
 from torchrl_modules_ref.objectives._calls import takes_tensors
@@ -111,7 +112,7 @@ class DDPGLoss(LossModule):
         """Computes both terms, and writes the priorities into ``tensordict``."""
         loss_value, figures = self.loss_value(tensordict)
         loss_actor, more = self.loss_actor(tensordict)
-        return TensorDict({"loss_actor": loss_actor, "loss_value": loss_value, **figures, **more})
+        return unbatched({"loss_actor": loss_actor, "loss_value": loss_value, **figures, **more})
 
     def loss_actor(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """Returns the actor's loss, and an empty dictionary."""
@@ -132,7 +133,7 @@ class DDPGLoss(LossModule):
         q = one_each(key, self._values("value_network", tensordict, key), target)[0]
         loss, q = self._reduce(self._distance(q, target), tensordict), q.detach()
         error = (q - target).square()
-        tensordict.set(self.tensor_keys.priority, error)
+        store(tensordict, self.tensor_keys.priority, error)
         return loss, {
             "td_error": error,
             "pred_value": q,

@@ -1,11 +1,12 @@
 """Deep Q-learning."""
 
 import torch
-from tensordict import NestedKey, TensorDict, TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
 from torchrl_modules_ref._core.checks import require
+from torchrl_modules_ref._core.entries import store, unbatched
 from torchrl_modules_ref._core.keys import STEP_KEYS
 from torchrl_modules_ref.modules import QValueActor, QValueModule
 from torchrl_modules_ref.modules.policies.action_spaces import action_space_of
@@ -129,8 +130,8 @@ class DQNLoss(LossModule):
             priority = (prediction - target).square()
         losses = self._distance(prediction, target).squeeze(-1)
         loss = self._reduce(losses, tensordict)
-        tensordict.set(keys.priority, priority)
-        return TensorDict(loss=loss)
+        store(tensordict, keys.priority, priority)
+        return unbatched({"loss": loss})
 
     def _value_of(self, action: Tensor, outputs: TensorDictBase) -> Tensor:
         values = require(outputs, self.tensor_keys.action_value, self)

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from tensordict import NestedKey, TensorDict, TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 
-from torchrl_modules_ref._core.entries import put
+from torchrl_modules_ref._core.entries import put, store, unbatched
 from torchrl_modules_ref.data import Bounded, Composite, TensorSpec
 from torchrl_modules_ref.objectives._actions import one_each
 from torchrl_modules_ref.objectives._calls import takes_tensors
@@ -182,8 +182,8 @@ class TD3Loss(LossModule):
 
     def _joined(self, critics: Term, actor: Term, tensordict: TensorDictBase) -> TensorDictBase:
         terms = {"loss_actor": actor[0], "loss_qvalue": critics[0], **actor[1], **critics[1]}
-        tensordict.set(self.tensor_keys.priority, terms.pop("td_error").amax(0))
-        return TensorDict(terms)
+        store(tensordict, self.tensor_keys.priority, terms.pop("td_error").amax(0))
+        return unbatched(terms)
 
     def _add_scale(self, name: str, value: float) -> None:
         if not value >= 0:

@@ -6,7 +6,7 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential, skip_existing
 from torch import Tensor
 
-from torchrl_modules_ref._core.entries import look_up
+from torchrl_modules_ref._core.entries import look_up, store
 
 
 class DirectModule(TensorDictModule):
@@ -21,8 +21,14 @@ class DirectModule(TensorDictModule):
                 return self._write(data, self._call_module(inputs))
         return super().forward(*args, **kwargs)
 
+    def _writes_plainly(self) -> bool:
+        return True
+
     def _write(self, data: TensorDict, results: Any) -> TensorDict:
         keys = self.out_keys_source
+        if type(results) is Tensor and len(keys) == 1 and keys[0] != "_" and self._writes_plainly():
+            store(data, keys[0], results)
+            return data
         if type(results) is Tensor:
             results = (results,)
         elif isinstance(results, dict) or hasattr(results, "batch_size"):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchrl_modules_ref._core.checks import check_choice, check_same_shape, require
 from torchrl_modules_ref._core.dispatching import dispatched
+from torchrl_modules_ref._core.entries import store
 from torchrl_modules_ref._core.keys import as_key, as_keys
 from torchrl_modules_ref._core.modes import thread_modes
 from torchrl_modules_ref._core.tracing import is_readable
@@ -104,10 +105,11 @@ class QValueModule(TensorDictModuleBase):
         action_key, values_key, chosen_key = self.out_keys_source
         values = require(tensordict, values_key, self, "Set action_value_key to the network's key.")
         action, chosen, values, mask = self._choose(tensordict, values)
-        tensordict.set(action_key, action)
+        store(tensordict, action_key, action)
         if mask is not None:
             tensordict.set(values_key, values)
-        return tensordict.set(chosen_key, chosen)
+        store(tensordict, chosen_key, chosen)
+        return tensordict
 
     def _choose(
         self, tensordict: TensorDictBase, values: Tensor

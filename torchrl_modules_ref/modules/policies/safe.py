@@ -50,6 +50,9 @@ class SafeModule(WithSpecs, DirectModule):
         super().__init__(module, in_keys, as_keys(out_keys, "out_keys"), inplace=inplace, **named)
         self.register_spec(safe, spec)
 
+    def _writes_plainly(self) -> bool:
+        return not self.safe and type(self)._write_to_tensordict is SafeModule._write_to_tensordict
+
     def _write_to_tensordict(self, *args: Any, **kwargs: Any) -> TensorDictBase:
         written = super()._write_to_tensordict(*args, **kwargs)
         return self._projected(written) if self.safe else written

@@ -14,6 +14,7 @@ from torchrl_modules_ref._core.checks import (
     require,
 )
 from torchrl_modules_ref._core.coefficients import ModuleWithCoefficients
+from torchrl_modules_ref._core.entries import look_up
 from torchrl_modules_ref._core.keys import STEP_KEYS, Keys, as_key, next_key, renamed
 from torchrl_modules_ref._core.modes import replaying
 from torchrl_modules_ref._core.recurrence.inputs import as_flag
@@ -219,12 +220,13 @@ class ValueEstimatorBase(ModuleWithCoefficients):
         keys = self.tensor_keys
         reward = require(tensordict, next_key(keys.reward), self)
         done = require(tensordict, next_key(keys.done), self)
-        terminated = tensordict.get(next_key(keys.terminated), done)
+        terminated = look_up(tensordict, next_key(keys.terminated))
+        terminated = done if terminated is None else terminated
         if next_value is None:
             next_value = self._value(self._with_time_named(tensordict, None), params, at_next=True)
         check_same_shape(next_key(keys.reward), reward, next_key(keys.value), next_value)
         gamma = self.gamma.to(reward.device)
-        if (steps := tensordict.get(keys.steps_to_next_obs, None)) is not None:
+        if (steps := look_up(tensordict, keys.steps_to_next_obs)) is not None:
             gamma = gamma ** per_sample(keys.steps_to_next_obs, steps, reward).to(gamma.dtype)
         if self.average_rewards:
             reward = standardize(reward, 1e-5, group=self._groups(tensordict, reward))
