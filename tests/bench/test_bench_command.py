@@ -34,8 +34,8 @@ def test_a_run_beside_the_peer(bench, tmp_path):
     assert (status, run["version"], run["complete"], run["settings"]["threads"]) == (0, 1, True, 1)
     assert {"torch", "torchrl", "python"} <= set(run["versions"])
     gae, graph, dqn = run["rows"]
-    assert set(gae["samples"]) == {"ours", "floor", "torchrl plain", "torchrl vec"}
-    assert [[len(turns) for turns in side] for side in gae["samples"].values()] == [[2]] * 4
+    assert set(gae["samples"]) == {"ours", "floor", "yardstick", "torchrl plain", "torchrl vec"}
+    assert [[len(turns) for turns in side] for side in gae["samples"].values()] == [[2]] * 5
     assert set(dqn["memory"]) == set(dqn["first_call"]) == {"ours", "torchrl plain"}
     assert (graph["samples"], graph["note"]) == ({}, "It needs a CUDA device.")
     for text in ("Speed-up", "DQN, CUDA graph: It needs a CUDA device.", "20×, each 8×"):

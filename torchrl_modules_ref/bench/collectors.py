@@ -23,6 +23,7 @@ def workloads() -> Iterator[Workload]:
             floor=partial(bare_steps, simulator, FRAMES * BATCHES),
             quick=(quick := (simulator, kind) == ("CartPole", "single")),
             costly=not quick,
+            slow=True,
             has_workers=kind != "single",
         )
 

@@ -14,10 +14,11 @@ from torchrl_modules_ref.bench.timing import (
     on_one_core,
     peak_bytes,
     seconds_per_call,
+    yardstick,
 )
 from torchrl_modules_ref.bench.workload import PEER, Calls, Side
 
-FLOOR = "floor"
+FLOOR, YARDSTICK = "floor", "yardstick"  # the variants that are not the package's
 
 
 @dataclass
@@ -35,19 +36,21 @@ class Contestant:
     def __init__(self, package: str, device: str) -> None:
         self.side = Side(package, torch.device(device))
         self.calls: Calls = {}
+        self.extras: Calls = {}
 
-    def prepare(self, family: str, name: str, with_floor: bool) -> None:
+    def prepare(self, family: str, name: str, extras: tuple[str, ...]) -> None:
         self.workload = next(w for w in FAMILIES[family]() if w.name == name)
         torch.manual_seed(0)
         self.calls = dict(self.workload.prepare(self.side))
         if self.side.package != PEER:  # the other variants are the peer's ways to go faster
             self.calls = {"plain": self.calls["plain"]}
-        if with_floor and self.workload.floor:
-            self.calls[FLOOR] = self.workload.floor(self.side)
+        self.extras = {YARDSTICK: yardstick} if YARDSTICK in extras else {}
+        if FLOOR in extras and self.workload.floor:
+            self.extras[FLOOR] = self.workload.floor(self.side)
 
     def first_calls(self) -> FirstCalls:
         first, workload = FirstCalls(), self.workload
-        for variant in [variant for variant in self.calls if variant != FLOOR]:
+        for variant in list(self.calls):
             try:
                 result, first.seconds[variant] = self._first_result(self.calls[variant])
             except RuntimeError as error:
@@ -69,27 +72,31 @@ class Contestant:
 
     def warm_up(self, seconds: float) -> list[str]:
         """Returns the variants that are ready for turns of about this length."""
+        device = self.side.device
         self.counts = {
-            variant: calls_per_turn(call, seconds, self.side.device)
+            variant: calls_per_turn(call, seconds / 2, device)
+            for variant, call in self.extras.items()
+        } | {
+            variant: 1 if self.workload.slow else calls_per_turn(call, seconds, device)
             for variant, call in self.calls.items()
         }
         return list(self.counts)
 
     def turn(self, variant: str) -> float:
         alone = torch.get_num_threads() == 1 and not self.workload.has_workers
+        call, count = (self.calls | self.extras)[variant], self.counts[variant]
         with on_one_core(alone):
-            if self.counts[variant] > 1:
-                self.calls[variant]()  # the other side's turn has emptied the processor's caches
-            return seconds_per_call(self.calls[variant], self.counts[variant], self.side.device)
+            if count > 1:
+                call()  # the other side's turn has emptied the processor's caches
+            return seconds_per_call(call, count, self.side.device)
 
     def memory(self) -> dict[str, int]:
         if not (self.workload.measures_memory or self.side.device.type == "cuda"):
             return {}
-        calls = {variant: call for variant, call in self.calls.items() if variant != FLOOR}
-        return {variant: peak_bytes(call, self.side.device) for variant, call in calls.items()}
+        return {variant: peak_bytes(call, self.side.device) for variant, call in self.calls.items()}
 
     def finish(self) -> None:
-        self.calls = {}
+        self.calls, self.extras = {}, {}
         self.side.cleanup.close()
 
     def close(self) -> None:

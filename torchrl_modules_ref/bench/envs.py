@@ -35,6 +35,7 @@ def rollout(simulator: str, kind: str, steps: int) -> Workload:
         floor=partial(bare_steps, simulator, steps * (3 if kind in ("serial", "parallel") else 1)),
         quick=not costly,
         costly=costly,
+        slow=steps >= STEPS,
         has_workers=kind == "parallel",
     )
 

@@ -41,6 +41,7 @@ def measure(
     rounds: int,
     seconds: float,
     *,
+    extras: tuple[str, ...] = (FLOOR,),
     with_memory: bool = True,
     at_once: bool = False,
 ) -> dict[str, Visit]:
@@ -71,8 +72,7 @@ def measure(
 
     with contextlib.ExitStack() as stack:
         stack.push(partial(_finish, contestants))
-        with_floor = BASELINE not in contestants
-        each(lambda n, c: c.prepare(family, workload.name, with_floor and n == OURS), at_once)
+        each(lambda n, c: c.prepare(family, workload.name, () if n == PEER else extras), at_once)
         firsts = each(lambda _, contestant: contestant.first_calls(), at_once)
         for name, first in firsts.items():
             visits[name].first_call = first.seconds

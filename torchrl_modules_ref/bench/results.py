@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torchrl_modules_ref.bench.contestant import FLOOR
+from torchrl_modules_ref.bench.contestant import FLOOR, YARDSTICK
 from torchrl_modules_ref.bench.documents import Node
 from torchrl_modules_ref.bench.measure import Visit
 from torchrl_modules_ref.bench.row import Row
@@ -17,7 +17,7 @@ PEER_PREFIX = "torchrl "
 
 @dataclass
 class Record:
-    """One row, by side: ``"ours"``, ``"floor"``, or ``"torchrl "`` and the name of a variant."""
+    """One row, by side: ``ours``, ``floor``, ``yardstick``, or ``torchrl`` and a variant's name."""
 
     family: str
     name: str
@@ -28,7 +28,9 @@ class Record:
 
     def add(self, visit: Visit, is_peer: bool) -> None:
         def side(variant: str) -> str:
-            return PEER_PREFIX + variant if is_peer else FLOOR if variant == FLOOR else "ours"
+            if is_peer:
+                return PEER_PREFIX + variant
+            return variant if variant in (FLOOR, YARDSTICK) else "ours"
 
         for variant, turns in visit.samples.items():
             self.samples.setdefault(side(variant), []).append([_rounded(x) for x in turns])

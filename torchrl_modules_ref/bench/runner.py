@@ -11,6 +11,7 @@ from pathlib import Path
 from torchrl_modules_ref import __version__
 from torchrl_modules_ref._core.extras import import_extra
 from torchrl_modules_ref.bench import machine, revisions
+from torchrl_modules_ref.bench.contestant import FLOOR, YARDSTICK
 from torchrl_modules_ref.bench.measure import BASELINE, Disagreement, check_device, measure
 from torchrl_modules_ref.bench.remote import Remote
 from torchrl_modules_ref.bench.results import Record, Results
@@ -23,8 +24,8 @@ class Settings:
     threads: int = 1
     processes: int = 5
     costly_processes: int = 1
-    rounds: int = 7
-    seconds: float = 0.015
+    rounds: int = 9
+    seconds: float = 0.005
 
 
 QUICK = Settings(processes=2, rounds=3)
@@ -83,6 +84,10 @@ class Run:
     def _processes(self, workload: Workload) -> int:
         return self.settings.costly_processes if workload.costly else self.settings.processes
 
+    def _rounds(self, workload: Workload) -> int:
+        enough = 5 if self._processes(workload) == 1 else 3
+        return min(self.settings.rounds, enough) if workload.slow else self.settings.rounds
+
     def _start(self, folder: Path) -> dict[str, Path | None]:
         """Writes the files, still empty, and returns where each contestant's package lies."""
         roots: dict[str, Path | None] = dict.fromkeys([OURS] + [PEER] * self.peer)
@@ -116,8 +121,9 @@ class Run:
                     family,
                     workload,
                     remotes,
-                    self.settings.rounds,
+                    self._rounds(workload),
                     self.settings.seconds,
+                    extras=(YARDSTICK,) if BASELINE in remotes else (YARDSTICK, FLOOR),
                     with_memory=first,
                     at_once=workload.costly or not first,
                 )

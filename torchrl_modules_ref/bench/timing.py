@@ -10,6 +10,17 @@ from typing import Any
 import torch
 
 
+def yardstick() -> None:
+    """Fixed work in Python and torch, whose time says how fast the machine is at that moment.
+
+    Stored results are compared through it, so changing it needs a new version of their format.
+    """
+    x = torch.ones(64, 64, device="cpu")
+    for _ in range(4):
+        x = (x @ x).tanh()
+        sorted({str(i): i for i in range(50)})
+
+
 def seconds_per_call(call: Callable[[], object], count: int, device: torch.device) -> float:
     """Times ``count`` calls, and waits for the device on both sides of them."""
     if device.type != "cpu":

@@ -43,7 +43,8 @@ class Workload:
     floor: Callable[[Side], Callable[[], Any]] | None = None  # the bare work, without the package
     measures_memory: bool = False  # on a CPU, where that takes the profiler
     quick: bool = False  # belongs to the quick profile
-    costly: bool = False  # takes many seconds to set up or to call
+    costly: bool = False  # takes many seconds to set up, so that one process has to do
+    slow: bool = False  # a call takes about a second or more, and needs no warm-up
     has_workers: bool = False
     needs_cuda: bool = False
     first_calls: int = 1  # how many it takes to compile and to record
