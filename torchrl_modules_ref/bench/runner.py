@@ -85,8 +85,10 @@ class Run:
         return self.settings.costly_processes if workload.costly else self.settings.processes
 
     def _rounds(self, workload: Workload) -> int:
-        enough = 5 if self._processes(workload) == 1 else 3
-        return min(self.settings.rounds, enough) if workload.slow else self.settings.rounds
+        alone, rounds = self._processes(workload) == 1, self.settings.rounds
+        if workload.slow:
+            return min(rounds, 5 if alone else 3)
+        return 3 * rounds if workload.costly and alone else rounds  # turns are the cheap part
 
     def _start(self, folder: Path) -> dict[str, Path | None]:
         """Writes the files, still empty, and returns where each contestant's package lies."""
