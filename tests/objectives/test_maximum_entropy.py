@@ -15,6 +15,8 @@ from tests.objectives.cases import call, gathered, gradients, total
 from tests.objectives.networks import FixedNoise, Networks, continuous_steps
 from tests.parity.packages import OURS as p
 from tests.steps import assert_same, random_steps
+from torchrl_modules_ref.objectives import redq
+from torchrl_modules_ref.objectives._evaluation import evaluate
 from torchrl_modules_ref.objectives.tqc import pairwise_means
 
 CASES = gathered()
@@ -303,6 +305,24 @@ def test_redq_runs_only_the_drawn_targets_and_draws_every_pair():
         assert_close(out["next.state_value"], torch.full([3], float(min(calls[:2]))))
         pairs.add(frozenset(calls[:2]))
     assert sorted(map(len, pairs)) == [2] * 6
+
+
+@pytest.mark.parametrize(("listed", "runs"), [(False, 2), (True, 4)])
+@pytest.mark.parametrize("delayed", [False, True])
+def test_redq_in_a_graph_picks_the_same_targets(monkeypatch, listed, runs, delayed):
+    def critic():
+        return p.ValueOperator(torch.nn.Linear(2, 1), ["action"])
+
+    critics = [critic() for _ in range(4)] if listed else critic()
+    loss = p.REDQLoss(Networks(p).gaussian(), critics, num_qvalue_nets=4, delay_qvalue=delayed)
+    steps, values, calls = continuous_steps(3), {}, []
+    monkeypatch.setattr(redq, "evaluate", lambda *a, **k: calls.append(1) or evaluate(*a, **k))
+    for in_graph in (False, True):
+        monkeypatch.setattr(redq, "is_traced", lambda in_graph=in_graph: in_graph)
+        torch.manual_seed(0), calls.clear()
+        values[in_graph] = torch.stack([loss(steps)["next.state_value"] for _ in range(8)])
+    assert_close(values[True], values[False])
+    assert len(calls) == 8 * runs
 
 
 def test_redq_discounts_by_steps_and_tunes_alpha_on_the_current_states():

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from torchrl_modules_ref._core.checks import check_positive_int, require
 from torchrl_modules_ref._core.tracing import is_traced
 from torchrl_modules_ref.data import TensorSpec
 from torchrl_modules_ref.objectives._actions import check_probabilistic, one_each
 from torchrl_modules_ref.objectives._calls import takes_tensors
-from torchrl_modules_ref.objectives._evaluation import evaluate
+from torchrl_modules_ref.objectives._evaluation import HeldOut, evaluate
 from torchrl_modules_ref.objectives._soft import SCALARS, SOFT_KEYS, TERMS, acted, gather_terms
 from torchrl_modules_ref.objectives._temperature import TemperedLoss
 from torchrl_modules_ref.objectives.value.choice import TD_ESTIMATORS
@@ -30,7 +31,8 @@ class REDQLoss(TemperedLoss):
         L_\pi &= \alpha \log \pi(\tilde a \mid s) - \frac1N \sum_i Q_i(s, \tilde a), \qquad
         L_\alpha = -\alpha \big(\log \pi(\tilde a \mid s) + \bar H\big)
 
-    Only the drawn targets are run. Compiled code and CUDA graphs run them all, and then choose.
+    Only the drawn targets are run. Compiled code and CUDA graphs run them all, and then choose, if the
+    critics were given as a list, or have buffers or lazy layers.
 
     Args:
         actor_network: A probabilistic actor whose samples are differentiable.
@@ -94,6 +96,7 @@ class REDQLoss(TemperedLoss):
         sample_log_prob="action_log_prob",
     )
     SUPPORTED_VALUE_ESTIMATORS = TD_ESTIMATORS
+    _differ_only_in_weights = False
 
     def __init__(
         self,
@@ -128,6 +131,8 @@ class REDQLoss(TemperedLoss):
                 f"sub_sample_len={sub_sample_len} exceeds num_qvalue_nets={num_qvalue_nets}."
             )
         self.num_qvalue_nets, self.sub_sample_len = num_qvalue_nets, sub_sample_len
+        if isinstance(qvalue_network, nn.Module) and not list(qvalue_network.buffers()):
+            self._differ_only_in_weights = not any(map(is_lazy, qvalue_network.parameters()))
         self._add_temperature(
             alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy, action_spec
         )
@@ -177,18 +182,38 @@ class REDQLoss(TemperedLoss):
     def _next_value(self, tensordict: TensorDictBase) -> Tensor:
         key, names = self.tensor_keys.state_action_value, self._members["qvalue_network"]
         states, log_prob = acted(self, self._next_states(tensordict), self.actor_network, True)
-        if is_traced() or (log_prob.is_cuda and torch.cuda.is_current_stream_capturing()):
-            # A choice made in Python would be the same at every replay of the graph.
-            drawn = torch.randperm(len(names), device=log_prob.device)[: self.sub_sample_len]
-            q = self._values("qvalue_network", states, key, target=True, at_next=True)[drawn]
-        else:
-            drawn = torch.randperm(len(names), device="cpu")[: self.sub_sample_len]
-            targets = [self._target(names[i]) for i in drawn.tolist()]
-            outputs = [evaluate(target, states, self, at_next=True) for target in targets]
-            q = torch.stack([require(output, key, self) for output in outputs])
+        targets = [self._target(name) for name in names]
+        # A choice made in Python would be the same at every replay of a graph.
+        in_graph = is_traced() or (log_prob.is_cuda and torch.cuda.is_current_stream_capturing())
+        drawn = torch.randperm(len(names), device=log_prob.device if in_graph else "cpu")
+        drawn = drawn[: self.sub_sample_len]
+        runs_all = in_graph and not self._differ_only_in_weights
+        if not runs_all:
+            targets = _picked(targets, drawn) if in_graph else [targets[i] for i in drawn.tolist()]
+        outputs = [evaluate(target, states, self, at_next=True) for target in targets]
+        q = torch.stack([require(output, key, self) for output in outputs])
+        q = q[drawn] if runs_all else q
         return one_each(key, q, log_prob).amin(0) - self.alpha * log_prob
 
     def _reduce_each(self, losses: Tensor, tensordict: TensorDictBase) -> Tensor:
         """Reduces losses of shape ``[N, *batch]``."""
         reduced = self._reduce(losses.movedim(0, -1), tensordict)
         return reduced.movedim(-1, 0) if self.reduction == "none" else reduced
+
+
+def _picked(members: list[nn.Module], drawn: Tensor) -> list[HeldOut]:
+    """Returns the first member with the weights of each drawn one, without reading ``drawn``."""
+    weights = [
+        dict(member.named_parameters(remove_duplicate=False))
+        | dict(member.named_buffers(remove_duplicate=False))
+        for member in members
+    ]
+    picks = {
+        name: torch.stack([own[name] for own in weights])[drawn]
+        for name, first in weights[0].items()
+        if first is not weights[-1][name]
+    }
+    return [
+        HeldOut(members[0], TensorDict({name: x[i] for name, x in picks.items()}))
+        for i in range(len(drawn))
+    ]
