@@ -8,7 +8,8 @@ docs test: $(TOX)
 	JOB=$@ $(TOX) run
 
 bench: $(TOX)
-	$(TOX) run -e bench -- --device $(DEVICE) --output docs/results/$(DEVICE).json --force
+	$(TOX) run -e bench -- --device $(DEVICE) --output docs/results/$(DEVICE).json \
+		$(if $(ONLY),--only "$(ONLY)" --update,--force)
 
 $(TOX):
 	$(PYTHON) -m venv .venv

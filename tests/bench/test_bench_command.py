@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import os
 import shutil
@@ -8,9 +9,12 @@ import time
 
 import psutil
 import pytest
+import torch
 
-from torchrl_modules_ref import cli
-from torchrl_modules_ref.bench import revisions
+from tests.bench.runs import results
+from torchrl_modules_ref import __version__, cli
+from torchrl_modules_ref.bench import machine, revisions
+from torchrl_modules_ref.bench.runner import Settings
 
 BRIEFLY = ["--processes", "1", "--rounds", "2", "--seconds", "0.001"]
 
@@ -40,6 +44,22 @@ def test_a_run_beside_the_peer(bench, tmp_path):
     assert (graph["samples"], graph["note"]) == ({}, "It needs a CUDA device.")
     for text in ("Speed-up", "DQN, CUDA graph: It needs a CUDA device.", "20×, each 8×"):
         assert text in out
+
+
+def test_update_replaces_the_chosen_rows_of_a_like_run(bench, tmp_path):
+    file, settings = tmp_path / "a.json", Settings(processes=1, rounds=2, seconds=0.001)
+    run = results({"kept": 1.0, "no option": 7.0, "last": 1.0})
+    run.rows[1].family, run.settings = "step_mdp", dataclasses.asdict(settings)
+    run.versions = {"torchrl_modules_ref": __version__} | machine.versions()
+    run.write(file)
+    command, before = ["-k", "no option", "-o", "a.json", "--update", *BRIEFLY], file.read_text()
+    assert "has cpu Z80" in bench(*command)[2]
+    assert file.read_text() == before
+    dataclasses.replace(run, hardware=machine.hardware(torch.device("cpu"))).write(file)
+    assert bench(*command)[0] == 0
+    old, new = (json.loads(text)["rows"] for text in (before, file.read_text()))
+    assert (new[::2], new[1]["commit"]) == (old[::2], revisions.commit_of(revisions.PACKAGE))
+    assert [len(turns) for turns in new[1]["samples"]["ours"]] == [2]
 
 
 def test_against_times_the_revisions_code_and_survives_its_faults(bench, tmp_path):
@@ -110,6 +130,8 @@ def test_listing_and_the_quick_profile(bench):
         (["--device", "gpu"], "device must be like"),
         (["--device", "cuda:99"], "There is no cuda:99"),
         (["--against", "HEAD"], "must run in a clone"),
+        (["--update"], "needs an --output"),
+        (["--update", "-o", "kept.json"], "kept.json is not JSON"),
         (["--check"], "needs --against"),
         (["-o", "kept.json"], "kept.json exists"),
         (["-o", "no/such.json"], "No such file or directory: 'no/such.json'"),

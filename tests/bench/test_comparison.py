@@ -81,3 +81,20 @@ def test_a_row_of_one_process_borrows_the_noise_of_the_others():
 
 def test_equal_samples_are_no_change():
     assert marks(run([[1, 1]] * 2, spread=0), run([[1, 1], [2, 2]], spread=0)) == ["", "worsened"]
+
+
+def test_the_yardstick_tells_a_slow_machine_from_slow_code():
+    def with_yardstick(seconds, yardstick):
+        times = [seconds * x for x in (1, 1.01, 0.99)]
+        return Timings(
+            {"a": Timing(times, times, times, [0] * 3, [x / yardstick for x in times])}, {}
+        )
+
+    old = with_yardstick(1, 1)
+    assert marks(old, with_yardstick(1.5, 1)) == ["worsened"]
+    assert marks(old, with_yardstick(1.5, 1.5)) == [""]
+    assert marks(old, with_yardstick(1.3, 1.5)) == [""]  # it suffers less than the yardstick
+    (row,) = compare(old, with_yardstick(3, 1.5), 0.05).rows
+    assert (row.change, row.verdict) == (pytest.approx(-0.5), "worsened")
+    old.context = {"torch": "another"}
+    assert not compare(old, with_yardstick(1.5, 1.5), 0.05).corrected

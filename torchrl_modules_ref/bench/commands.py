@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from torchrl_modules_ref._core.extras import import_extra
-from torchrl_modules_ref.bench import report, timings, verdicts
+from torchrl_modules_ref.bench import documents, report, results, timings, verdicts
 from torchrl_modules_ref.bench.comparison import compare
 from torchrl_modules_ref.bench.families import FAMILIES, select
 from torchrl_modules_ref.bench.measure import BASELINE, has_peer
@@ -42,7 +42,9 @@ def declare_bench(parser: argparse.ArgumentParser) -> None:
     rivals("--peer", action="store_true", help="time TorchRL beside us")
     rivals("--against", metavar="REV", help="compare this clone's working tree with a git revision")
     add("-o", "--output", type=Path, metavar="FILE", help="default: bench-<time>.json")
-    add("--force", action="store_true", help="replace the output file if it exists")
+    existing = parser.add_mutually_exclusive_group().add_argument
+    existing("--force", action="store_true", help="replace the output file if it exists")
+    existing("--update", action="store_true", help="replace only the chosen rows in it")
     for name, kind, meaning in (
         ("threads", count, "torch's threads"),
         ("processes", count, "processes that time each row"),
@@ -88,7 +90,11 @@ def _bench(args: argparse.Namespace) -> int:
     settings = dataclasses.replace(QUICK if args.quick else Settings(), **given)
     output = args.output or Path(f"bench-{datetime.datetime.now():%Y%m%d-%H%M%S}.json")
     run = Run(settings, output, args.peer, args.against)
-    for file in run.files.values():
+    if args.update and (args.against is not None or args.output is None):
+        raise ValueError("--update needs an --output to update, and does not go with --against.")
+    if args.update:
+        run.earlier = results.parse(documents.load(output))
+    for file in () if args.update else run.files.values():
         if file.exists() and not (args.force and file.is_file()):
             raise ValueError(
                 f"{file} exists. Name another --output, or replace a file with --force."

@@ -10,6 +10,9 @@ from torchrl_modules_ref.bench.timings import Timing, Timings
 
 FALSE_ALARMS = 0.05  # the chance of marking any unchanged row, however many there are
 BORROWED = 4  # a row's own variance is blended with the run's, which counts as this many processes
+# A busy machine slows some code more than the yardstick, and some less. So this share of a
+# correction by the yardstick is added to the interval.
+DOUBT = 0.5
 FEWEST_ROWS = 8  # to read the noise off the rows, where each side has one process
 
 
@@ -32,6 +35,7 @@ class Comparison:
     missing: list[str]
     warnings: list[str]
     threshold: float
+    corrected: bool  # by the yardstick
 
     def marked(self, verdict: str) -> list[Change]:
         return [row for row in self.rows if row.verdict == verdict]
@@ -44,20 +48,25 @@ class _Estimate:
     squares: float  # of the processes about their mean
     freedom: int
     within: float  # the gain's variance, if a whole process were as noisy as one of its samples
+    doubt: float = 0.0
 
 
 def compare(old: Timings, new: Timings, threshold: float) -> Comparison:
     stats = import_extra("scipy.stats", "bench", "Comparing benchmarks")
     names = [name for name in new.rows if name in old.rows]
     paired = bool(old.run) and old.run == new.run
-    estimates = [_estimate(old.rows[name], new.rows[name], paired) for name in names]
+    # The yardstick's own time depends on the hardware and on torch, so it serves only within those.
+    timings = [side.rows[name] for side in (old, new) for name in names]
+    corrected = not paired and old.context == new.context
+    corrected &= all(len(timing.relative) == len(timing.typical) for timing in timings)
+    estimates = [_estimate(old.rows[name], new.rows[name], paired, corrected) for name in names]
     rows, warnings = [], _differences(old, new)
     for name, estimate, noise in zip(names, estimates, _noises(estimates), strict=True):
         change, interval, verdict = math.expm1(estimate.gain), None, ""
         if noise is not None:
             variance, freedom = noise
             quantile = stats.t.isf(FALSE_ALARMS / 2 / len(names), freedom)
-            margin = min(quantile * math.sqrt(variance), 50)
+            margin = min(quantile * math.sqrt(variance) + estimate.doubt, 50)
             interval = math.expm1(estimate.gain - margin), math.expm1(estimate.gain + margin)
             if abs(estimate.gain) > margin and abs(change) > threshold:
                 verdict = "improved" if change > 0 else "worsened"
@@ -70,22 +79,28 @@ def compare(old: Timings, new: Timings, threshold: float) -> Comparison:
         [name for name in old.rows if name not in new.rows],
         warnings,
         threshold,
+        corrected,
     )
 
 
-def _estimate(old: Timing, new: Timing, paired: bool) -> _Estimate:
+def _estimate(old: Timing, new: Timing, paired: bool, corrected: bool) -> _Estimate:
     before, after = ([math.log(x) for x in side.typical] for side in (old, new))
     within = old.spread**2 + new.spread**2
     if paired and len(before) == len(after):
         gains = [x - y for x, y in zip(before, after, strict=True)]
         count = len(gains)
         return _Estimate(statistics.fmean(gains), 2 / count, _squares(gains) / 2, count - 1, within)
+    gain = measured = statistics.fmean(before) - statistics.fmean(after)
+    if corrected:
+        before, after = ([math.log(x) for x in side.relative] for side in (old, new))
+        gain = statistics.fmean(before) - statistics.fmean(after)
     return _Estimate(
-        statistics.fmean(before) - statistics.fmean(after),
+        gain,
         1 / len(before) + 1 / len(after),
         _squares(before) + _squares(after),
         len(before) + len(after) - 2,
         within,
+        DOUBT * abs(gain - measured),
     )
 
 

@@ -25,6 +25,7 @@ class Record:
     first_call: dict[str, float] = field(default_factory=dict)
     memory: dict[str, int] = field(default_factory=dict)
     note: str = ""
+    commit: str = ""  # if the row was measured again, later than the run
 
     def add(self, visit: Visit, is_peer: bool) -> None:
         def side(variant: str) -> str:
@@ -130,4 +131,5 @@ def _record(row: Node) -> Record:
         {side: x.seconds(least=0) for side, x in row["first_call"].fields().items()},
         {side: x.of(int) for side, x in row["memory"].fields().items()},
         row["note"].of(str),
+        row.get("commit", "").of(str),
     )

@@ -5,7 +5,7 @@ import datetime
 import secrets
 import tempfile
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from torchrl_modules_ref import __version__
@@ -46,6 +46,8 @@ class Run:
         )
         self.results: dict[str, Results] = {}
         self.faults: list[str] = []
+        self.earlier: Results | None = None  # a run in which to replace the rows that are measured
+        self._commit = ""
         self._records: dict[tuple[str, str, str], Record] = {}
 
     def execute(self, workloads: Sequence[tuple[str, Workload]]) -> None:
@@ -78,7 +80,7 @@ class Run:
                             self._save()
                             bar.update()
         for results in self.results.values():
-            results.complete = True
+            results.complete = self.earlier is None or self.earlier.complete
         self._save()
 
     def _processes(self, workload: Workload) -> int:
@@ -109,8 +111,21 @@ class Run:
                 {OURS: __version__} | machine.versions(),
                 asdict(self.settings),
             )
+        if self.earlier is not None:
+            self._check_alike(self.earlier, fresh := self.results[OURS])
+            self.results[OURS] = replace(self.earlier, run=run, complete=False)
+            self._commit = fresh.commit
         self._save()
         return roots
+
+    def _check_alike(self, earlier: Results, fresh: Results) -> None:
+        for part in ("hardware", "versions", "settings"):
+            old, new = getattr(earlier, part), getattr(fresh, part)
+            for name in (name for name in old | new if old.get(name) != new.get(name)):
+                raise ValueError(
+                    f"{self.files[OURS]} has {name} {old.get(name)}, and this run {new.get(name)}. "
+                    "Rows of one file must be alike in that, so write to another."
+                )
 
     def _visit(self, family: str, workload: Workload, remotes: dict[str, Remote]) -> bool:
         """Measures a row once more, and says whether it could."""
@@ -144,8 +159,11 @@ class Run:
 
     def _record(self, name: str, family: str, workload: Workload) -> Record:
         if (key := (name, family, workload.name)) not in self._records:
-            self._records[key] = Record(family, workload.name)
-            self.results[name].rows.append(self._records[key])
+            self._records[key] = record = Record(family, workload.name, commit=self._commit)
+            rows = self.results[name].rows
+            same = [i for i, row in enumerate(rows) if (row.family, row.name) == key[1:]]
+            place = same[0] if same else len(rows)
+            rows[place : place + 1] = [record]
         return self._records[key]
 
     def _save(self) -> None:

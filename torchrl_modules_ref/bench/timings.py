@@ -1,11 +1,13 @@
 """What a comparison needs of a run, from our files or pytest-benchmark's."""
 
 import math
+import operator
 import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from torchrl_modules_ref.bench import documents, results
+from torchrl_modules_ref.bench.contestant import YARDSTICK
 from torchrl_modules_ref.bench.documents import Node
 from torchrl_modules_ref.bench.workload import OURS
 
@@ -26,6 +28,7 @@ class Timing:
     means: list[float]
     slowest: list[float]
     spreads: list[float]  # the samples' standard deviation over their mean
+    relative: list[float] = field(default_factory=list)  # the median, in times of the yardstick
 
     @property
     def ops(self) -> float:
@@ -89,11 +92,19 @@ def _of_ours(document: Node) -> Timings:
                 [statistics.fmean(turns) for turns in processes],
                 [max(turns) for turns in processes],
                 [statistics.pstdev(turns) / statistics.fmean(turns) for turns in processes],
+                _relative(processes, record.samples.get(YARDSTICK, [])),
             )
             _add(timings, name, timing, node)
             if record.note and "TorchRL" not in record.note:
                 timings.warnings.append(f"{name}: {record.note}")
     return timings
+
+
+def _relative(processes: list[list[float]], yardsticks: list[list[float]]) -> list[float]:
+    if list(map(len, processes)) != list(map(len, yardsticks)):
+        return []
+    pairs = zip(processes, yardsticks, strict=True)
+    return [statistics.median(map(operator.truediv, *pair)) for pair in pairs]
 
 
 def _of_pytest_benchmark(document: Node) -> Timings:

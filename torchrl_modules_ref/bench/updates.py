@@ -9,6 +9,7 @@ import torch
 from tensordict.nn import CudaGraphModule
 
 from torchrl_modules_ref.bench.agents import ALGORITHMS, ON_POLICY, make_batch, make_loss
+from torchrl_modules_ref.bench.floors import FLOORS
 from torchrl_modules_ref.bench.losses import noiseless_terms, total
 from torchrl_modules_ref.bench.workload import Calls, Side, Workload
 
@@ -18,11 +19,13 @@ WARM_UP = 4  # the calls that compile and fill the optimizer's state, before a g
 
 def workloads() -> Iterator[Workload]:
     for mode, algorithm in itertools.product(MODES, ALGORITHMS):
+        has_floor = mode == "eager" and algorithm in FLOORS
         yield Workload(
             f"{algorithm}, {mode}",
             partial(_prepare, algorithm, mode),
             proof=partial(noiseless_terms, algorithm, True),
-            quick=mode == "eager" and algorithm in ("DQN", "SAC", "PPO"),
+            floor=partial(_floor, algorithm) if has_floor else None,
+            quick=has_floor,
             costly=mode != "eager",
             needs_cuda=mode != "eager",
             first_calls=1 if mode == "eager" else WARM_UP + 1,
@@ -32,8 +35,7 @@ def workloads() -> Iterator[Workload]:
 def make_update(side: Side, algorithm: str) -> tuple[Any, Callable[[Any], Any]]:
     """Returns the loss, and a function that trains it on a batch."""
     loss = make_loss(side, algorithm, shared=True)
-    optimizer = torch.optim.Adam(loss.parameters(), 1e-5, capturable=side.device.type == "cuda")
-    soft_update = side.module("objectives").SoftUpdate
+    optimizer, soft_update = _adam(loss, side), side.module("objectives").SoftUpdate
     updater = None if algorithm in ON_POLICY else soft_update(loss, tau=0.005)
 
     def update(data: Any) -> Any:
@@ -46,6 +48,26 @@ def make_update(side: Side, algorithm: str) -> tuple[Any, Callable[[Any], Any]]:
         return terms.detach()
 
     return loss, update
+
+
+def _adam(loss: Any, side: Side) -> torch.optim.Adam:
+    return torch.optim.Adam(loss.parameters(), 1e-5, capturable=side.device.type == "cuda")
+
+
+def _floor(algorithm: str, side: Side) -> Callable[[], None]:
+    """The loss in plain torch and the optimizer, without the targets' step."""
+    loss = make_loss(side, algorithm, shared=True)
+    forward, optimizer = (
+        FLOORS[algorithm](loss, make_batch(algorithm, side.device)),
+        _adam(loss, side),
+    )
+
+    def update() -> None:
+        optimizer.zero_grad()
+        forward().backward()
+        optimizer.step()
+
+    return update
 
 
 def _prepare(algorithm: str, mode: str, side: Side) -> Calls:

@@ -17,10 +17,11 @@ def render(comparison: Comparison, markdown: bool) -> str:
         others = [row for row in comparison.rows if not row.verdict]
         rows = [[text(row.name), *_cells(row)] for row in worsened + improved + others]
         parts.append(table(HEAD, rows, markdown))
+        correction = ", corrected for the machine's speed in each run" * comparison.corrected
         parts.append(
-            "Ops are calls a second, and Change is theirs. A row is marked if it moved by more than "
-            f"{100 * comparison.threshold:g}% and its interval leaves out zero. The intervals hold "
-            f"together at {1 - FALSE_ALARMS:.0%}."
+            f"Ops are calls a second, and Change is theirs{correction}.\n"
+            f"A row is marked if it moved by more than {100 * comparison.threshold:g}% and its interval "
+            f"leaves out zero.\nThe intervals hold together at {1 - FALSE_ALARMS:.0%}."
         )
     lists = {"Added": comparison.added, "Missing": comparison.missing}
     for title, items in (lists | {"Warnings": comparison.warnings}).items():
