@@ -40,7 +40,7 @@ def main():
     print(
         f"Verified {len(docstrings.passed)} docstring examples and {len(pages.passed)} pages "
         f"({docstrings.statements + pages.statements} statements), and ran "
-        f"{len(list(DOCS.parent.glob('gallery/*.py')))} gallery scripts.\n"
+        f"{len(list(DOCS.parent.glob('gallery/*/*.py')))} gallery scripts.\n"
         f"The site is at {(SITE / 'index.html').as_uri()}"
     )
 

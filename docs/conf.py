@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import sys
 import tomllib
 from pathlib import Path
 
@@ -9,6 +10,9 @@ from sphinx.ext.napoleon import GoogleDocstring
 from sphinx.util.inspect import stringify_signature
 
 from torchrl_modules_ref import __version__, _examples
+
+sys.path.insert(0, str(Path(__file__).parent))
+from performance_tables import performance_tables
 
 project = html_title = "torchrl_modules_ref"
 author = "The torchrl_modules_ref maintainers"
@@ -49,6 +53,7 @@ copybutton_exclude = ".linenos, .go"
 sphinx_gallery_conf = {
     "examples_dirs": "../gallery",
     "gallery_dirs": "gallery",
+    "subsection_order": [f"../gallery/{part}" for part in ("training", "concepts", "benchmarks")],
     "filename_pattern": r"\.py$",
     "within_subsection_order": "FileNameSortKey",
     "doc_module": (project,),
@@ -69,6 +74,7 @@ myst_substitutions = {
         for row in differences["left_out"]
     )
 }
+myst_substitutions |= performance_tables(Path(__file__).with_name("results"))
 borrowed = {
     name: text
     for module in _examples.modules()

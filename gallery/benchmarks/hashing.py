@@ -2,50 +2,42 @@
 How fast is hashing?
 ====================
 
-This page times ``Hash`` on the FEN strings of chess positions, and ``SipHash`` on rows of floats,
-beside TorchRL's. It then sets ``Hash`` beside a bare loop over hashlib, and shows how the time grows
-with the batch. Everything runs on one thread.
+``Hash`` digests the FEN strings of chess positions, and ``SipHash`` rows of floats. TorchRL's
+``Hash`` takes no batch, so it is timed in the faster of two loops: over the rows' tensordicts, or
+over the bare strings. The floors are a bare loop over hashlib, and a sum of each row.
 """
 
 import hashlib
-import statistics
 import timeit
 
 import matplotlib.pyplot as plt
 import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict
 
-from torchrl_modules_ref.bench import describe_machine, run_family
+from torchrl_modules_ref.bench import describe_machine, format_rows, plot_rows, run_family
 from torchrl_modules_ref.data import SipHash
 from torchrl_modules_ref.envs import Hash
 
-torch.set_num_threads(1)
-
-# %%
-# Beside TorchRL
-# --------------
-# TorchRL's ``Hash`` takes no batch, so it is timed in two loops: over the tensordicts of the rows,
-# and over the bare strings with ``call_hash_fn``. A ratio is over the faster loop. It is the median
-# of nine turns, with their range.
-
 for device in ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]:
-    rows = run_family("hashing", device=device)
-    print(describe_machine(device))
-    for row in rows:
-        line = f"{row.name:38} {1e3 * statistics.median(row.ours):7.2f} ms"
-        if row.peer:
-            line += f" {row.speedup:6.1f}×  ({min(row.ratios):.1f} to {max(row.ratios):.1f})"
-        print(line)
-    if rows[0].peer:
-        print(f"{'geometric mean':49} {statistics.geometric_mean(r.speedup for r in rows):6.1f}×")
+    rows = run_family("hashing", device=device, quick=True, rounds=5, seconds=0.01)
+    plot_rows(rows, describe_machine(device))
+    print(format_rows(rows))
 if not torch.cuda.is_available():
     print("No GPU was measured.")
+plt.show()
 
 # %%
-# Beside hashlib, up to a million rows
-# ------------------------------------
+# SHA-256 itself is hashlib's, so the bare loop is about the least that ``Hash`` could cost. The
+# rest is reading the strings out of the tensordict, and the table. ``SipHash`` is one compiled pass
+# over the tensor's memory: prefer it for tensors.
+
+# %%
+# Up to a million rows
+# --------------------
 # A flat line means that the time is linear in the rows. The bare loop starts from a list, and ends
-# with a list of ``bytes``. Each point is the best of three turns.
+# with a list of ``bytes``. Each point is the best of three turns, and the last a single one.
+
+torch.set_num_threads(1)
 
 
 def contenders(count):
@@ -65,7 +57,7 @@ sizes, times = [10**3, 10**4, 10**5, 10**6], {}
 for count in sizes:
     for name, call in contenders(count).items():
         times.setdefault(name, []).append(
-            min(timeit.repeat(call, number=1, repeat=3)) / count * 1e9
+            min(timeit.repeat(call, number=1, repeat=3 if count < 10**6 else 1)) / count * 1e9
         )
 
 _, axes = plt.subplots(figsize=(7.5, 4), layout="constrained")
@@ -76,8 +68,3 @@ for name, values in times.items():
 axes.set(xlabel="rows", ylabel="nanoseconds per row (lower is better)")
 axes.figure.legend(loc="outside right upper")
 plt.show()
-
-# %%
-# SHA-256 itself is hashlib's, so the bare loop is about the least that ``Hash`` could cost. The rest
-# is reading the strings out of the tensordict, and the table. ``SipHash`` is one compiled pass over
-# the tensor's memory.

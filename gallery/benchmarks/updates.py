@@ -1,0 +1,26 @@
+"""
+How fast is a whole update?
+===========================
+
+An update is a loss's forward and backward pass, a step of Adam, and a step of the target networks,
+with the networks of :doc:`the losses <losses>`. The floor is the loss in plain torch, with Adam and
+no targets.
+"""
+
+import matplotlib.pyplot as plt
+import torch
+
+from torchrl_modules_ref.bench import describe_machine, format_rows, plot_rows, run_family
+
+for device in ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]:
+    rows = run_family("updates", device=device, quick=True, rounds=5, seconds=0.01)
+    plot_rows(rows, describe_machine(device))
+    print(format_rows(rows))
+if not torch.cuda.is_available():
+    print("No GPU was measured.")
+plt.show()
+
+# %%
+# The optimizer is torch's on both sides, so the ratio is nearer to 1 than for the loss alone. On a
+# GPU, ``torchrl-ref bench updates --device cuda`` also times the update under ``torch.compile`` and
+# as a CUDA graph, which needs a loss that never reads a tensor's value.
