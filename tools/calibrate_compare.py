@@ -18,6 +18,7 @@ from torchrl_modules_ref.bench.comparison import compare
 # For each slowed row: the file and the function.
 PLANTED = {
     "values: TD(λ) 300×500": ("objectives/value/functional.py", "td_lambda_return_estimate"),
+    "values: TD(1) 300×500": None,  # it calls TD(λ)
     "hashing: SipHash, 10,000×16 floats": ("data/hashing/siphash.py", "SipHash.forward"),
     "losses: SAC shared, eager, forward": ("objectives/sac.py", "SACLoss.forward"),
     "policies: Distributional Q-values, batch 1": (
@@ -55,7 +56,7 @@ def make_clone(folder):
     git = ["git", "-c", "user.name=calibration", "-c", "user.email=calibration@example.org"]
     for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "Before"]):
         subprocess.run([*git, *command], cwd=folder, check=True)
-    for file, name in PLANTED.values():
+    for file, name in filter(None, PLANTED.values()):
         with (package / file).open("a", encoding="utf-8") as source:
             source.write(SLOWDOWN.format(name=name))
 

@@ -98,3 +98,15 @@ def test_the_yardstick_tells_a_slow_machine_from_slow_code():
     assert (row.change, row.verdict) == (pytest.approx(-0.5), "worsened")
     old.context = {"torch": "another"}
     assert not compare(old, with_yardstick(1.5, 1.5), 0.05).corrected
+
+
+def test_neighbouring_turns_are_compared_with_each_other():
+    def side(turns):
+        middle = [float(np.median(turns))] * 3
+        return Timings(
+            {"a": Timing(middle, middle, middle, [0] * 3, turns=[turns] * 3)}, {}, "same"
+        )
+
+    # The machine halves its speed between the two sides' third turns.
+    (row,) = compare(side([1, 1, 1, 2, 2]), side([1, 1, 2, 2, 2]), 0.05).rows
+    assert (row.change, row.new.ops / row.old.ops) == (0, pytest.approx(0.5))

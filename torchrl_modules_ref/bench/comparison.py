@@ -88,6 +88,8 @@ def _estimate(old: Timing, new: Timing, paired: bool, corrected: bool) -> _Estim
     within = old.spread**2 + new.spread**2
     if paired and len(before) == len(after):
         gains = [x - y for x, y in zip(before, after, strict=True)]
+        if old.turns and list(map(len, old.turns)) == list(map(len, new.turns)):
+            gains = list(map(_gain_by_turns, old.turns, new.turns))
         count = len(gains)
         return _Estimate(statistics.fmean(gains), 2 / count, _squares(gains) / 2, count - 1, within)
     gain = measured = statistics.fmean(before) - statistics.fmean(after)
@@ -102,6 +104,12 @@ def _estimate(old: Timing, new: Timing, paired: bool, corrected: bool) -> _Estim
         within,
         DOUBT * abs(gain - measured),
     )
+
+
+def _gain_by_turns(before: list[float], after: list[float]) -> float:
+    """The mean of the middle half. Neighbouring turns have met the machine in the same state."""
+    gains = sorted(math.log(x / y) for x, y in zip(before, after, strict=True))
+    return statistics.fmean(gains[len(gains) // 4 : len(gains) - len(gains) // 4])
 
 
 def _squares(values: list[float]) -> float:

@@ -29,6 +29,7 @@ class Timing:
     slowest: list[float]
     spreads: list[float]  # the samples' standard deviation over their mean
     relative: list[float] = field(default_factory=list)  # the median, in times of the yardstick
+    turns: list[list[float]] = field(default_factory=list)
 
     @property
     def ops(self) -> float:
@@ -93,6 +94,7 @@ def _of_ours(document: Node) -> Timings:
                 [max(turns) for turns in processes],
                 [statistics.pstdev(turns) / statistics.fmean(turns) for turns in processes],
                 _relative(processes, record.samples.get(YARDSTICK, [])),
+                processes,
             )
             _add(timings, name, timing, node)
             if record.note and "TorchRL" not in record.note:
