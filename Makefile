@@ -2,10 +2,13 @@ PYTHON ?= python3
 DEVICE ?= cpu
 TOX := .venv/bin/tox
 
-.PHONY: bench docs test clean
+.PHONY: bench docs env test clean
 
 docs test: $(TOX)
-	JOB=$@ $(TOX) run
+	JOB=$@ $(TOX) run $(TOXFLAGS)
+
+env: $(TOX)
+	$(TOX) run --notest
 
 bench: $(TOX)
 	$(TOX) run -e bench -- --device $(DEVICE) --output docs/results/$(DEVICE).json \
