@@ -21,5 +21,5 @@ plt.show()
 
 # %%
 # CartPole costs so little that most of the time is the wrapper's, in both packages. A batch shares
-# that cost among its members: three environments take less than three times as long as one. With a
-# costly simulator, both packages come nearer to the floor.
+# part of that cost among its members. With a costly simulator, both packages come nearer to the
+# floor.

@@ -21,6 +21,6 @@ if not torch.cuda.is_available():
 plt.show()
 
 # %%
-# The optimizer is torch's on both sides, so the ratio is nearer to 1 than for the loss alone. On a
+# The optimizer is torch's on both sides, so what is gained is the time that the loss saves. On a
 # GPU, ``torchrl-ref bench updates --device cuda`` also times the update under ``torch.compile`` and
 # as a CUDA graph, which needs a loss that never reads a tensor's value.

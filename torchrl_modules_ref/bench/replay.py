@@ -138,9 +138,9 @@ def _populate(storage: str, sampler: str, side: Side) -> Calls:
     _buffer(side, storage, sampler, POPULATED)
 
     def populate() -> Any:
-        buffer = _buffer(side, storage, sampler, POPULATED)
+        buffer = _buffer(side, storage, sampler, POPULATED, batch=1)
         buffer.extend(rows.copy())
-        return buffer.sample(1)
+        return buffer.sample()
 
     return {"plain": populate}
 
