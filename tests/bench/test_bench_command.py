@@ -132,6 +132,7 @@ def test_listing_and_the_quick_profile(bench):
         (["--against", "HEAD"], "must run in a clone"),
         (["--update"], "needs an --output"),
         (["--update", "-o", "kept.json"], "kept.json is not JSON"),
+        (["--threshold", "10"], "--threshold needs --against"),
         (["--check"], "needs --against"),
         (["-o", "kept.json"], "kept.json exists"),
         (["-o", "no/such.json"], "No such file or directory: 'no/such.json'"),

@@ -18,6 +18,7 @@ from torchrl_modules_ref.bench.runner import QUICK, Run, Settings
 from torchrl_modules_ref.bench.workload import OURS
 
 INTERRUPTED = 130
+THRESHOLD = 5.0  # percent
 
 
 def _number(kind: type, low: float, high: float) -> Callable[[str], Any]:
@@ -69,8 +70,8 @@ def declare_compare(parser: argparse.ArgumentParser) -> None:
 def _declare_verdicts(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--markdown", action="store_true", help="print Markdown, as for a pull request")
-    meaning = "the least change to mark (default: 5)"
-    add("--threshold", type=_number(float, 0, 1000), default=5.0, metavar="PERCENT", help=meaning)
+    meaning = f"the least change to mark (default: {THRESHOLD:g})"
+    add("--threshold", type=_number(float, 0, 1000), metavar="PERCENT", help=meaning)
     add("--check", action="store_true", help="exit with 1 if a row has worsened, or none is judged")
 
 
@@ -84,8 +85,9 @@ def _bench(args: argparse.Namespace) -> int:
     has_peer(required=args.peer)
     if args.against is not None:
         import_extra("scipy", "bench", "--against")
-    elif args.check:
-        raise ValueError("--check needs --against, or there is nothing to judge.")
+    elif args.check or args.threshold is not None:
+        flag = "--check" if args.check else "--threshold"
+        raise ValueError(f"{flag} needs --against, or there is nothing to judge.")
     given = {name: x for name in vars(QUICK) if (x := getattr(args, name)) is not None}
     settings = dataclasses.replace(QUICK if args.quick else Settings(), **given)
     output = args.output or Path(f"bench-{datetime.datetime.now():%Y%m%d-%H%M%S}.json")
@@ -117,7 +119,8 @@ def _bench(args: argparse.Namespace) -> int:
 
 
 def _compare(baseline: Path, candidate: Path, args: argparse.Namespace) -> int:
-    comparison = compare(timings.read(baseline), timings.read(candidate), args.threshold / 100)
+    percent = THRESHOLD if args.threshold is None else args.threshold
+    comparison = compare(timings.read(baseline), timings.read(candidate), percent / 100)
     print(verdicts.render(comparison, args.markdown))
     judged = any(row.interval for row in comparison.rows)
     if args.check and not judged:
