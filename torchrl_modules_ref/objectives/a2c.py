@@ -89,7 +89,29 @@ class A2CLoss(PolicyGradient, LossModule):
 
     @takes_tensors
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        """Computes every term."""
+        """Computes every term.
+
+        Examples:
+            An action in two parts: one coin, and three switches. Each has the entropy log 2.
+
+            >>> import torch
+            >>> from tensordict import TensorDict
+            >>> from tensordict.nn import CompositeDistribution, TensorDictModule
+            >>> from torchrl_modules_ref import modules, objectives
+            >>> logits = [("params", "coin", "logits"), ("params", "switches", "logits")]
+            >>> kinds = dict.fromkeys(["coin", "switches"], torch.distributions.Categorical)
+            >>> actor = modules.ProbabilisticActor(
+            ...     TensorDictModule(lambda s: (s, s.expand(3, 2)), ["observation"], logits), ["params"],
+            ...     distribution_class=CompositeDistribution,
+            ...     distribution_kwargs={"distribution_map": kinds},
+            ... )
+            >>> critic, bonus = modules.ValueOperator(torch.clone), {"coin": 0.5, "switches": 0.1}
+            >>> loss = objectives.A2CLoss(actor, critic, entropy_coeff=bonus, critic_coeff=None)
+            >>> data = TensorDict(observation=[0.0, 0.0], coin=1, switches=[0, 1, 1])
+            >>> out = loss(data.set("advantage", [2.0]))
+            >>> out["loss_objective"], out["loss_entropy"]  # 2 (1 + 3) log 2, and -(0.5 + 0.1 * 3) log 2
+            (tensor(5.5452), tensor(-0.5545))
+        """
         steps, policy, log_prob = self._scored(tensordict)
         gain = self._advantage(steps, log_prob) * log_prob
         terms = {"loss_objective": -self._reduce(gain, steps), **self._entropy_terms(policy, steps)}
@@ -103,7 +125,25 @@ class A2CLoss(PolicyGradient, LossModule):
         return self.critic_coeff * errors, fraction
 
     def get_entropy_bonus(self, dist: Any) -> Tensor:
-        """Returns a distribution's entropy, with a last dimension of 1."""
+        """Returns a distribution's entropy, with a last dimension of 1.
+
+        Examples:
+            Neither of these has a closed form, so draws estimate it. The first is nearly a normal,
+            with log(0.1 √(2πe)) = −0.88. The second has 1.93, and a slope of 0.19 in its rate.
+
+            >>> import torch
+            >>> from torchrl_modules_ref import modules, objectives
+            >>> network = modules.SafeModule(torch.clone, ["observation"], ["param"])
+            >>> actor = modules.ProbabilisticActor(network, ["param"])
+            >>> critic = modules.ValueOperator(torch.clone)
+            >>> loss = objectives.A2CLoss(actor, critic, samples_mc_entropy=100_000)
+            >>> round(loss.get_entropy_bonus(modules.TanhNormal(torch.zeros(1), 0.1)).item(), 1)
+            -0.9
+            >>> rate = torch.tensor(3.0, requires_grad=True)
+            >>> entropy = loss.get_entropy_bonus(torch.distributions.Poisson(rate))
+            >>> round(entropy.item(), 1), round(torch.autograd.grad(entropy, rate)[0].item(), 1)
+            (1.9, 0.2)
+        """
         each = [entropy(head, self.samples_mc_entropy) for head in heads(dist).values()]
         return joint(dist, each).unsqueeze(-1)
 

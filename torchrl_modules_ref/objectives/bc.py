@@ -51,6 +51,13 @@ class BCLoss(LossModule):
         (5.0, 5.0)
         >>> loss(data.set("action", 0))["loss_bc"], round(math.log(math.e + math.e**2) - 1, 4)
         (tensor(1.3133), 1.3133)
+
+        Logits can also be fitted to an expert's probabilities, which get no gradient.
+
+        >>> expert = torch.tensor([0.25, 0.75], requires_grad=True)
+        >>> loss = BCLoss(Actor(torch.nn.Identity()), loss_function="cross_entropy")
+        >>> loss(data.set("action", expert))["loss_bc"]  # 0.25 * 1.3133 + 0.75 * 0.3133
+        tensor(0.5633)
     """
 
     default_keys = Keys(action="action", pad_mask=None)
@@ -82,7 +89,30 @@ class BCLoss(LossModule):
 
     @takes_tensors
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        """Computes the loss."""
+        """Computes the loss.
+
+        Examples:
+            An actor with a distribution, over a coin and three switches: all four are fair in the
+            first row. The second row is padding.
+
+            >>> import torch
+            >>> from tensordict import TensorDict
+            >>> from tensordict.nn import CompositeDistribution, TensorDictModule
+            >>> from torchrl_modules_ref import modules, objectives
+            >>> logits = [("params", "coin", "logits"), ("params", "switches", "logits")]
+            >>> kinds = dict.fromkeys(["coin", "switches"], torch.distributions.Bernoulli)
+            >>> actor = modules.ProbabilisticActor(
+            ...     TensorDictModule(lambda s: (s[:, 0], s), ["observation"], logits), ["params"],
+            ...     distribution_class=CompositeDistribution,
+            ...     distribution_kwargs={"distribution_map": kinds},
+            ... )
+            >>> loss = objectives.BCLoss(actor)
+            >>> loss.set_keys(pad_mask="padding")
+            >>> data = TensorDict(coin=torch.ones(2), switches=torch.ones(2, 3), batch_size=[2])
+            >>> data["observation"], data["padding"] = [[0.0] * 3, [9.0] * 3], [False, True]
+            >>> loss(data)["loss_bc"]  # 4 log 2
+            tensor(2.7726)
+        """
         return self._outputs(
             {"loss_bc": self._reduce(self._errors(tensordict), tensordict)}, tensordict
         )

@@ -65,6 +65,13 @@ class LossModule(StepMethods):
         >>> loss(TensorDict(x=torch.ones(1)))["loss"].item()
         deterministic
         4.0
+
+        A state dict has both.
+
+        >>> resumed = Drift(torch.nn.Linear(1, 1, bias=False))
+        >>> _ = resumed.load_state_dict(loss.state_dict())
+        >>> resumed.net_params["weight"].item(), resumed.target_net_params["weight"]
+        (5.0, tensor([[3.]]))
     """
 
     default_keys: ClassVar[Any] = Keys()

@@ -108,7 +108,7 @@ class CQLLoss(TemperedLoss):
         >>> loss = CQLLoss(actor, critics, loss_function="l2", alpha_init=0.5, action_spec=spec,
         ...                temperature=8.0, min_q_weight=0.5, num_random=1,
         ...                with_lagrange=True, lagrange_thresh=2.0)
-        >>> data = TensorDict(observation=[3.0], action=[2.0])
+        >>> data = TensorDict(observation=torch.tensor([3.0], requires_grad=True), action=[2.0])
         >>> data["next"] = {"observation": [4.0], "reward": [1.0], "done": [False]}
         >>> out = loss.make_value_estimator(gamma=0.25)(data)
         >>> y = 1 + 0.25 * min(4 + 4, 4 * 4)
@@ -128,8 +128,15 @@ class CQLLoss(TemperedLoss):
 
         >>> print(f"{torch.autograd.grad(out['loss_alpha_prime'], loss.log_alpha_prime)[0]:.2f}")
         -4.27
-        >>> out["loss_cql"].requires_grad
-        False
+        >>> torch.autograd.grad(out["loss_cql"], loss.log_alpha_prime, allow_unused=True)
+        (None,)
+
+        Nothing that the loss writes has a gradient.
+
+        >>> data["td_error"], data["pred_q1"], data["pred_q2"], out["entropy"]
+        (tensor(9.), tensor([5.]), tensor([6.]), tensor(3.))
+        >>> data.select("cql_q1_loss", "cql_q2_loss").requires_grad, loss.actor_loss(data)[1]
+        (False, {'_log_prob': tensor(-3.)})
     """
 
     default_keys = STEP_KEYS(
@@ -243,7 +250,33 @@ class CQLLoss(TemperedLoss):
         return loss, {"bc_log_prob": self._average(stored, tensordict)}
 
     def q_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
-        """Returns the critics' Bellman loss, and ``"td_error"`` for each critic."""
+        """Returns the critics' Bellman loss, and ``"td_error"`` for each critic.
+
+        Examples:
+            The other two targets. The policy is uniform between 0 and 2, so the greatest of many
+            actions is 2, and the entropy is log 2. The stored action is worth 0.
+
+            >>> import torch
+            >>> from tensordict import TensorDict
+            >>> from torchrl_modules_ref.modules import ProbabilisticActor, SafeModule, ValueOperator
+            >>> from torchrl_modules_ref.objectives import CQLLoss
+            >>> def uniform(top):
+            ...     return torch.distributions.Independent(torch.distributions.Uniform(0.0, top), 1)
+            >>> network = SafeModule(torch.clone, ["observation"], ["top"])
+            >>> actor = ProbabilisticActor(network, ["top"], distribution_class=uniform)
+            >>> data = TensorDict(observation=[2.0], action=[0.0])
+            >>> data["next"] = {"observation": [2.0], "reward": [1.0], "done": [False]}
+            >>> def target(critics, **options):
+            ...     loss = CQLLoss(actor, critics, alpha_init=0.5, num_random=10_000, **options)
+            ...     errors = loss.make_value_estimator(gamma=1).q_loss(data)[1]["td_error"]
+            ...     return round(errors[0].sqrt().item(), 2)
+            >>> steep = [ValueOperator(torch.tensor(k).mul, ["action"]) for k in (1.0, 3.0)]
+            >>> target(steep, max_q_backup=True), 1 + min(1 * 2, 3 * 2)
+            (3.0, 3)
+            >>> flat = ValueOperator(torch.zeros_like, ["action"])
+            >>> target(flat, deterministic_backup=False)  # 1 + 0.5 log 2
+            1.35
+        """
         keys, (q, _) = self.tensor_keys, self._predictions(tensordict)
         with torch.no_grad():
             next_value = self._next_value(tensordict).unsqueeze(-1)
@@ -254,7 +287,29 @@ class CQLLoss(TemperedLoss):
         return loss, {"td_error": (q.detach() - target).square()}
 
     def cql_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
-        """Returns the conservative penalty and an empty dictionary, and writes the gaps."""
+        """Returns the conservative penalty and an empty dictionary, and writes the gaps.
+
+        Examples:
+            Each of the three densities estimates the integral of :math:`e^Q` over the actions. Here
+            :math:`Q = a_1 + a_2` on a square from 1 to 3, so the integral is :math:`(e^3 - e)^2`.
+
+            >>> import math, torch
+            >>> from tensordict import TensorDict
+            >>> from torchrl_modules_ref import data, modules, objectives
+            >>> network = modules.SafeModule(lambda s: (s, s), ["observation"], ["loc", "scale"])
+            >>> actor = modules.ProbabilisticActor(
+            ...     network, ["loc", "scale"], spec=data.Bounded(1, 3, (2,)),
+            ...     distribution_class=modules.TruncatedNormal,
+            ...     distribution_kwargs={"low": 1, "high": 3},
+            ... )
+            >>> critic = modules.ValueOperator(lambda a: a.sum(-1, keepdim=True), ["action"])
+            >>> step = TensorDict(observation=[2.0, 2.0], action=[1.0, 2.0])
+            >>> step["next", "observation"] = [3.0, 3.0]
+            >>> _ = objectives.CQLLoss(actor, critic, num_random=50_000).cql_loss(step)
+            >>> gap = math.log(3 * 50_000 * (math.e**3 - math.e) ** 2) - (1 + 2)
+            >>> print(f"{step['cql_q1_loss']:.1f} {gap:.1f}")
+            14.6 14.6
+        """
         keys, key = self.tensor_keys, self.tensor_keys.state_action_value
         stored, outputs = self._predictions(tensordict)
         with torch.no_grad():

@@ -87,7 +87,7 @@ class CrossQLoss(TemperedLoss):
         >>> norm = torch.nn.BatchNorm1d(1, eps=1e-12, momentum=1.0)
         >>> critic = ValueOperator(norm, ["action"])
         >>> loss = CrossQLoss(actor, critic, num_qvalue_nets=1, alpha_init=0.5, loss_function="l2")
-        >>> data = TensorDict(observation=[[5.0]], action=[[2.0]], batch_size=[1])
+        >>> data = TensorDict(observation=[[5.0]], action=[[2.0]], batch_size=[1]).requires_grad_()
         >>> data["next"] = {"observation": [[4.0]], "reward": [[1.0]], "done": [[False]]}
         >>> out = loss.make_value_estimator(gamma=0.25)(data)
         >>> out["loss_qvalue"].item(), (-1 - (1 + 0.25 * (1 + 0.5 * 3))) ** 2
@@ -97,6 +97,17 @@ class CrossQLoss(TemperedLoss):
 
         >>> round(out["loss_actor"].item(), 3), round(0.5 * -3 - (5 - 3) / 2**0.5, 3)
         (-2.914, -2.914)
+
+        The target has no gradient, so the critic's bias gets :math:`2 (Q - y)` and no more.
+
+        >>> torch.autograd.grad(out["loss_qvalue"], norm.bias), out["entropy"], out["log_prob"]
+        ((tensor([-5.2500]),), tensor(3.), tensor([-3.]))
+
+        The automatic target entropy is minus the size of an action.
+
+        >>> from torchrl_modules_ref.data import Unbounded
+        >>> CrossQLoss(actor, critic, action_spec=Unbounded(3)).target_entropy
+        tensor(-3.)
     """
 
     default_keys = SOFT_KEYS(state_action_value="state_action_value", log_prob="_log_prob")

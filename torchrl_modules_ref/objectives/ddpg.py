@@ -115,7 +115,34 @@ class DDPGLoss(LossModule):
         return unbatched({"loss_actor": loss_actor, "loss_value": loss_value, **figures, **more})
 
     def loss_actor(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
-        """Returns the actor's loss, and an empty dictionary."""
+        """Returns the actor's loss, and an empty dictionary.
+
+        Examples:
+            A shared trunk gives :math:`h = w s`. The action is :math:`h`, and :math:`Q = v h a`. With
+            ``separate_losses``, only the actor's loss reaches :math:`w`. It never reaches :math:`v`.
+
+            >>> import torch
+            >>> from tensordict import TensorDict
+            >>> from torchrl_modules_ref import modules, objectives
+            >>> w, v = (torch.nn.Linear(1, 1, bias=False) for _ in range(2))
+            >>> w.weight.data, v.weight.data = torch.tensor([[2.0]]), torch.tensor([[3.0]])
+            >>> trunk = modules.SafeModule(w, ["observation"], ["h"])
+            >>> product = modules.SafeModule(torch.mul, ["h", "action"], ["ha"])
+            >>> actor = modules.SafeSequential(trunk, modules.Actor(torch.clone, ["h"]))
+            >>> head = modules.SafeModule(v, ["ha"], ["state_action_value"])
+            >>> critic = modules.SafeSequential(trunk, product, head)
+            >>> loss = objectives.DDPGLoss(actor, critic, separate_losses=True)
+            >>> data = TensorDict(observation=[1.0], action=[1.0])
+            >>> data["next"] = {"observation": [1.0], "reward": [0.0], "done": [True]}
+            >>> for term, _ in (loss.loss_actor(data), loss.loss_value(data)):
+            ...     print(torch.autograd.grad(term, [w.weight, v.weight], allow_unused=True))
+            (tensor([[-6.]]), None)
+            (None, tensor([[24.]]))
+            >>> [x.requires_grad for x in loss.value_network_params.values(True, True)]
+            [False, True]
+            >>> loss.target_actor_network_params.requires_grad  # with no target, the actor's own
+            False
+        """
         states, key = (
             acted(self, tensordict, self._action_keys),
             self.tensor_keys.state_action_value,
@@ -124,7 +151,23 @@ class DDPGLoss(LossModule):
         return self._reduce(-q.squeeze(-1), tensordict), {}
 
     def loss_value(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
-        """Returns the critic's loss and the figures, and writes the priorities."""
+        """Returns the critic's loss and the figures, and writes the priorities.
+
+        Examples:
+            Both episodes end, so each target is a reward. Here :math:`Q(s, a) = s a`.
+
+            >>> import torch
+            >>> from tensordict import TensorDict
+            >>> from torchrl_modules_ref.modules import Actor, ValueOperator
+            >>> from torchrl_modules_ref.objectives import DDPGLoss
+            >>> loss = DDPGLoss(Actor(torch.clone), ValueOperator(torch.mul, ["observation", "action"]))
+            >>> s = torch.tensor([[1.0], [3.0]], requires_grad=True)
+            >>> data = TensorDict(observation=s, action=[[2.0], [2.0]], batch_size=[2])
+            >>> data["next"] = {"observation": s, "reward": [[5.0], [4.0]], "done": [[True], [True]]}
+            >>> _, figures = loss.loss_value(data)
+            >>> figures["td_error"], figures["pred_value_max"], figures["target_value_max"]
+            (tensor([9., 4.]), tensor(6.), tensor(5.))
+        """
         key = self.tensor_keys.state_action_value
         with torch.no_grad():
             states = acted(self, self._next_states(tensordict), self._action_keys, at_next=True)

@@ -49,6 +49,12 @@ class DTLoss(LossModule):
         >>> window["return_to_go"] = [[4.0], [3.0]]
         >>> loss(window)["loss"].item(), ((1 * 4 - 3) ** 2 + (2 * 3 - 3) ** 2) / 2
         (5.0, 5.0)
+
+        The stored actions are targets, and get no gradient.
+
+        >>> _ = window["action"].requires_grad_()
+        >>> loss(window)["loss"].requires_grad
+        False
     """
 
     default_keys = DT_KEYS
@@ -124,14 +130,24 @@ class OnlineDTLoss(TemperedLoss):
         ...         return -3 - (action - self.param).abs().sum(-1)
         >>> network = SafeModule(torch.clone, ["observation"], ["param"])
         >>> actor = ProbabilisticActor(network, ["param"], distribution_class=Sure)
-        >>> loss = OnlineDTLoss(actor, alpha_init=0.5, samples_mc_entropy=2)
-        >>> out = loss(TensorDict(observation=[1.0], action=[5.0]))
+        >>> loss = OnlineDTLoss(actor, alpha_init=0.5, samples_mc_entropy=3)
+        >>> s, a = (torch.tensor([x], requires_grad=True) for x in (1.0, 5.0))
+        >>> out = loss(TensorDict(observation=s, action=a))
         >>> out["loss_log_likelihood"].item(), 3 + abs(5 - 1)
         (7.0, 7)
         >>> out["loss_entropy"].item(), -0.5 * 3
         (-1.5, -1.5)
         >>> out["loss_alpha"].item(), 0.5 * (3 - -1)
         (2.0, 2.0)
+
+        Neither the stored action nor the temperature's loss passes a gradient on.
+
+        >>> torch.autograd.grad(out["loss_log_likelihood"], [s, a], allow_unused=True)
+        (tensor([-1.]), None)
+        >>> torch.autograd.grad(out["loss_alpha"], [loss.log_alpha, s], allow_unused=True)
+        (tensor(2.), None)
+        >>> OnlineDTLoss(actor).get_entropy_bonus(Sure(torch.ones(1)))  # from a single draw
+        tensor(3.)
     """
 
     default_keys = DT_KEYS

@@ -67,6 +67,8 @@ class DiscreteCQLLoss(LossModule):
 
         >>> torch.autograd.grad(out["loss_cql"], network.weight)[0].flatten()
         tensor([-1.4621,  1.4621])
+        >>> data["td_error"], data["pred_val"], out["pred_value"]  # without gradients
+        (tensor([[9.]]), tensor([[2., 3.]]), tensor(2.5000))
     """
 
     default_keys = STEP_KEYS(

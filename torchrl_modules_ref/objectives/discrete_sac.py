@@ -97,7 +97,7 @@ class DiscreteSACLoss(TemperedLoss):
         ...     actor, critics, action_space="categorical", num_actions=3, alpha_init=0.5,
         ...     loss_function="l1",
         ... )
-        >>> data = TensorDict(observation=[0.5, 3.0, 9.0], action=1)
+        >>> data = TensorDict(observation=torch.tensor([0.5, 3.0, 9.0], requires_grad=True), action=1)
         >>> data["next"] = {"observation": [2.0, 4.0, 9.0], "reward": [1.0], "done": [False]}
         >>> out = loss.make_value_estimator(gamma=0.25)(data)
         >>> y = 1 + 0.25 * ((2 + 4) / 2 + 0.5 * math.log(2))
@@ -107,6 +107,8 @@ class DiscreteSACLoss(TemperedLoss):
         (-1.972, -1.972)
         >>> round(loss.target_entropy.item(), 3), round(0.98 * math.log(3), 3)
         (1.077, 1.077)
+        >>> loss.actor_loss(data)[1]  # -H, without a gradient
+        {'log_prob': tensor(-0.6931)}
     """
 
     default_keys = SOFT_KEYS(value="state_value", action_value="action_value", log_prob="log_prob")

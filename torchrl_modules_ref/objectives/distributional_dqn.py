@@ -62,6 +62,12 @@ class DistributionalDQNLoss(LossModule):
         >>> m = torch.tensor([0.2, 0.3, 0.5]) @ shares
         >>> DistributionalDQNLoss(actor, gamma=0.5)(data)["loss"], -m @ data["observation"].log()
         (tensor(1.1853), tensor([1.1853]))
+
+        The priority is the loss, without its gradient.
+
+        >>> _ = data["observation"].requires_grad_()
+        >>> DistributionalDQNLoss(actor, gamma=0.5)(data)["loss"].requires_grad, data["td_error"]
+        (True, tensor([1.1853]))
     """
 
     default_keys = STEP_KEYS(

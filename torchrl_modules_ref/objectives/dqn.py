@@ -113,7 +113,26 @@ class DQNLoss(LossModule):
 
     @takes_tensors
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        """Computes the loss, and writes the priorities into ``tensordict``."""
+        """Computes the loss, and writes the priorities into ``tensordict``.
+
+        Examples:
+            The observations serve as Q-values, and every episode ends with no reward. So the errors
+            are 2², 3² and 7². The second step weighs three times as much, and the third is padding.
+
+            >>> import torch
+            >>> from tensordict import TensorDict
+            >>> from torchrl_modules_ref.objectives import DQNLoss
+            >>> q = torch.tensor([[1.0, 2.0], [3.0, 5.0], [7.0, 7.0]])
+            >>> data = TensorDict(observation=q, action=[[0, 1], [1, 0], [1, 0]], batch_size=[3])
+            >>> data["next"] = {"observation": q, "reward": [[0.0]] * 3, "done": [[True]] * 3}
+            >>> data["priority_weight"], data["collector", "mask"] = [1.0, 3.0, 1.0], [True, True, False]
+            >>> for reduction in ("none", "sum", "mean"):
+            ...     loss = DQNLoss(torch.nn.Identity(), action_space="one_hot", reduction=reduction)
+            ...     print(loss(data)["loss"].tolist())
+            [4.0, 27.0, 0.0]
+            31.0
+            7.75
+        """
         keys = self.tensor_keys
         action = require(tensordict, keys.action, self)
         prediction = self._value_of(action, evaluate(self.value_network, tensordict, self))

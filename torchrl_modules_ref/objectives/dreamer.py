@@ -64,7 +64,9 @@ class DreamerActorLoss(LossModule):
         >>> from torchrl_modules_ref.modules import Actor, ValueOperator
         >>> from torchrl_modules_ref.objectives import DreamerActorLoss
         >>> model = TensorDictModule(lambda s, a: (s + a, a), ["state", "action"], ["state", "reward"])
-        >>> actor, critic = Actor(torch.clone, ["state"]), ValueOperator(lambda s: 3 * s, ["state"])
+        >>> network = torch.nn.Linear(1, 1, bias=False)
+        >>> network.weight.data = torch.ones(1, 1)
+        >>> actor, critic = Actor(network, ["state"]), ValueOperator(lambda s: 3 * s, ["state"])
         >>> loss = DreamerActorLoss(actor, critic, DreamerEnv(model, 1, 1), imagination_horizon=2)
         >>> loss = loss.make_value_estimator(gamma=0.5, lmbda=0.25)
         >>> out, dream = loss(TensorDict(state=[1.0], belief=[0.0]))
@@ -74,6 +76,8 @@ class DreamerActorLoss(LossModule):
         ([[4.25], [8.0]], (4.25, 8.0))
         >>> out["loss_actor"].item(), -(first + 0.5 * last)
         (-8.25, -8.25)
+        >>> out["loss_actor"].requires_grad, dream.requires_grad
+        (True, False)
     """
 
     default_keys = STEP_KEYS(belief="belief", value="state_value")
@@ -205,14 +209,15 @@ class DreamerValueLoss(LossModule):
         with ``"loss_value"``, and its input.
 
     Examples:
+        >>> import torch
         >>> from tensordict import TensorDict
         >>> from torchrl_modules_ref.modules import ValueOperator
         >>> from torchrl_modules_ref.objectives import DreamerValueLoss
         >>> loss = DreamerValueLoss(ValueOperator(lambda s: 3 * s, ["state"]), gamma=0.5)
-        >>> dream = TensorDict(state=[[1.0], [2.0]], lambda_target=[[5.0], [9.0]], batch_size=[2])
-        >>> out, dream = loss(dream)
-        >>> out["loss_value"].item(), (3 - 5) ** 2 + 0.5 * (6 - 9) ** 2
-        (8.5, 8.5)
+        >>> returns = torch.tensor([[[5.0], [9.0]]], requires_grad=True)
+        >>> out, _ = loss(TensorDict(state=[[[1.0], [2.0]]], lambda_target=returns, batch_size=[1, 2]))
+        >>> out["loss_value"], (3 - 5) ** 2 + 0.5 * (6 - 9) ** 2  # the returns get no gradient
+        (tensor(8.5000), 8.5)
     """
 
     default_keys = Keys(value="state_value", terminated="terminated")

@@ -47,28 +47,34 @@ class DreamerModelLoss(LossModule):
         model's outputs, where the stored reward has become ``("next", "true_reward")``.
 
     Examples:
-        The prior is :math:`\mathcal N(0, 2^2)`, and the posterior :math:`\mathcal N(8, 1)`.
+        The prior is :math:`\mathcal N(1, 2^2)`, and the posterior :math:`\mathcal N(9, 1)`.
 
         >>> import math
         >>> import torch
         >>> from tensordict import TensorDict
         >>> from tensordict.nn import TensorDictModule
         >>> from torchrl_modules_ref.objectives import DreamerModelLoss
-        >>> outputs = {"prior_mean": [0.0], "prior_std": [2.0], "reco_pixels": [2.0, 4.0]}
-        >>> outputs |= {"posterior_mean": [8.0], "posterior_std": [1.0], "reward": [5.0]}
+        >>> outputs = {"prior_mean": [1.0], "prior_std": [2.0], "reco_pixels": [2.0, 4.0]}
+        >>> outputs |= {"posterior_mean": [9.0], "posterior_std": [1.0], "reward": [5.0]}
         >>> model = TensorDictModule(
         ...     lambda _: tuple(map(torch.tensor, outputs.values())),
         ...     [("next", "pixels")],
         ...     [("next", key) for key in outputs],
         ... )
         >>> loss = DreamerModelLoss(model, lambda_kl=2, lambda_reco=3, lambda_reward=0.5)
-        >>> out, steps = loss(TensorDict(next={"pixels": [1.0, 1.0], "reward": [1.0]}))
+        >>> pixels = torch.ones(2, requires_grad=True)  # a target, which gets no gradient
+        >>> out, steps = loss(TensorDict(next={"pixels": pixels, "reward": [1.0]}))
         >>> out["loss_model_kl"], round(2 * (math.log(2 / 1) + (1 + 8**2) / (2 * 2**2) - 0.5), 4)
         (tensor([16.6363]), 16.6363)
         >>> out["loss_model_reco"], 3 * ((2 - 1) ** 2 + (4 - 1) ** 2)
         (tensor([30.]), 30)
         >>> out["loss_model_reward"], 0.5 * (5 - 1) ** 2
         (tensor([8.]), 8.0)
+        >>> steps["next", "true_reward"], steps.requires_grad
+        (tensor([1.]), False)
+        >>> loss = DreamerModelLoss(model, global_average=True)  # a mean over the pixels
+        >>> loss(TensorDict(next={"pixels": pixels, "reward": [1.0]}))[0]["loss_model_reco"]
+        tensor([5.])
     """
 
     default_keys = Keys(
@@ -157,7 +163,22 @@ class DreamerModelLoss(LossModule):
         posterior_std: Tensor,
         mask: Tensor | None = None,
     ) -> Tensor:
-        """Returns the mean divergence, with its free nats. All five are ``[*batch, width]``."""
+        """Returns the mean divergence, with its free nats. All five are ``[*batch, width]``.
+
+        Examples:
+            Two steps have divergences of 0 and of 2 + 8, and 3 nats are free.
+
+            >>> import torch
+            >>> from tensordict.nn import TensorDictModule
+            >>> from torchrl_modules_ref.objectives import DreamerModelLoss
+            >>> model = TensorDictModule(torch.clone, ["x"], ["y"])
+            >>> mean, ones = torch.tensor([[0.0, 0.0], [2.0, 4.0]]), torch.ones(2, 2)
+            >>> for delayed in (False, True):  # (3 + 10) / 2, then max((0 + 10) / 2, 3)
+            ...     loss = DreamerModelLoss(model, free_nats=3, delayed_clamp=delayed)
+            ...     print(loss.kl_loss(0 * mean, ones, mean, ones))
+            tensor(6.5000)
+            tensor(5.)
+        """
         check_same_shape("prior_mean", prior_mean, "posterior_mean", posterior_mean)
         ratio, shift = posterior_std / prior_std, (posterior_mean - prior_mean) / prior_std
         kl = (ratio.square() + shift.square() - 1) / 2 - ratio.log()
@@ -170,5 +191,13 @@ class DreamerModelLoss(LossModule):
 
     @staticmethod
     def normal_log_probability(x: Tensor, mean: Tensor, std: Tensor) -> Tensor:
-        """Returns the log-density of a Gaussian, without its constant."""
+        """Returns the log-density of a Gaussian, without its constant.
+
+        Examples:
+            >>> import torch
+            >>> from torchrl_modules_ref.objectives import DreamerModelLoss
+            >>> x, mean, std = torch.tensor([7.0, 1.0, 2.0])
+            >>> DreamerModelLoss.normal_log_probability(x, mean, std)  # -3² / 2 - log 2
+            tensor(-5.1931)
+        """
         return -((x - mean) / std).square() / 2 - torch.log(std)

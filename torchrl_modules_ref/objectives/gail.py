@@ -92,7 +92,20 @@ class GAILLoss(LossModule):
 
     @takes_tensors
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        """Computes the loss."""
+        """Computes the loss.
+
+        Examples:
+            The slope of :math:`D = s^2 / 20` is :math:`s / 10`, so it runs from 0.1 to 0.3 along the
+            line from 1 to 3. The mean penalty is 10 × 0.8², and 0.03 for the spread.
+
+            >>> from tensordict import TensorDict
+            >>> from tensordict.nn import TensorDictModule
+            >>> from torchrl_modules_ref.objectives import GAILLoss
+            >>> discriminator = TensorDictModule(lambda s: s**2 / 20, ["observation"], ["d_logits"])
+            >>> data = TensorDict(observation=[1.0], collector_observation=[3.0]).expand(100_000)
+            >>> round(GAILLoss(discriminator, use_grad_penalty=True)(data)["gp_loss"].item(), 1)
+            6.4
+        """
         pairs: Pairs = {}
         rows = tensordict if tensordict.ndim else tensordict.unsqueeze(0)
         for key, twin in self._twins().items():

@@ -64,6 +64,10 @@ def hold_out_params(params: TensorDictBase | Iterable[Tensor]) -> Iterator[Any]:
         ...     (w * held).backward()
         >>> w.grad
         tensor(3.)
+        >>> from tensordict import TensorDict
+        >>> with hold_out_params(TensorDict(w=w)) as held:
+        ...     print(held["w"])
+        tensor(3.)
     """
     if isinstance(params, TensorDictBase):
         yield params.detach()

@@ -69,7 +69,7 @@ class IQLLoss(LossModule):
         >>> critics = [ValueOperator(f, ["observation", "action"]) for f in (torch.mul, torch.add)]
         >>> value = ValueOperator(torch.clone)
         >>> loss = IQLLoss(actor, critics, value, loss_function="l2", temperature=0.25, expectile=0.75)
-        >>> data = TensorDict(observation=[3.0], action=[2.0])
+        >>> data = TensorDict(observation=torch.tensor([3.0], requires_grad=True), action=[2.0])
         >>> data["next"] = {"observation": [4.0], "reward": [1.0], "done": [False]}
         >>> out = loss.make_value_estimator(gamma=0.5)(data)
         >>> y, advantage = 1 + 0.5 * 4, min(3 * 2, 3 + 2) - 3
@@ -79,6 +79,11 @@ class IQLLoss(LossModule):
         (3.0, 3.0)
         >>> print(f"{out['loss_actor']:.3f} {torch.e ** (0.25 * advantage) * 2 * abs(2 - 3):.3f}")
         3.297 3.297
+
+        The priority is the larger squared error. Nothing that the loss writes has a gradient.
+
+        >>> data["td_error"], (3 * 2 - y) ** 2, data["_log_prob"], out["entropy"]
+        (tensor(9.), 9.0, tensor(-2.), tensor(2.))
     """
 
     default_keys = STEP_KEYS(

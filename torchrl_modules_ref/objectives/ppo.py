@@ -143,7 +143,30 @@ class PPOLoss(PolicyGradient, LossModule):
 
     @takes_tensors
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        """Computes every term."""
+        """Computes every term.
+
+        Examples:
+            The advantages 1, 4 and 7 become −1, 0 and 1. The last ratio, 1.5, is capped at 1.25, and
+            keeps the gradient of its log-probability, which is (−1/4, 1/12).
+
+            >>> import torch
+            >>> from tensordict import TensorDict
+            >>> from torchrl_modules_ref import modules, objectives
+            >>> network = modules.SafeModule(torch.log, ["odds"], ["logits"])
+            >>> kind = torch.distributions.Categorical
+            >>> actor = modules.ProbabilisticActor(network, ["logits"], distribution_class=kind)
+            >>> odds = torch.tensor([[1.0, 3.0]] * 3, requires_grad=True)
+            >>> data = TensorDict(odds=odds, action=[0, 0, 1], batch_size=[3])
+            >>> data["advantage"] = advantage = torch.tensor([[1.0], [4.0], [7.0]], requires_grad=True)
+            >>> data["action_log_prob"] = torch.full([3], 0.5).log()
+            >>> loss = objectives.PPOLoss(actor, normalize_advantage=True, max_importance_ratio=1.25)
+            >>> term = loss(data)["loss_objective"]
+            >>> round(term.item(), 4), -(0.5 * -1 + 1.25 * 1) / 3
+            (-0.25, -0.25)
+            >>> term.backward()
+            >>> odds.grad[2] / (-1.25 / 3), advantage.grad
+            (tensor([-0.2500,  0.0833]), None)
+        """
         steps, policy, log_prob = self._scored(tensordict)
         key = self.tensor_keys.sample_log_prob
         acted = one_for_each(key, stored_log_prob(policy, steps, key, self), log_prob)
@@ -175,6 +198,28 @@ class PPOLoss(PolicyGradient, LossModule):
         """Returns :math:`L_V` for each step, the clipped share and the explained variance.
 
         A figure that was not asked for is ``None``.
+
+        Examples:
+            The values have moved by 3 and by −3, and count as if they had moved by 1 and by −1. The
+            third step is padding. The errors' variance is 1, and the targets' is 9.
+
+            >>> import torch
+            >>> from tensordict import TensorDict
+            >>> from torchrl_modules_ref import modules, objectives
+            >>> network = modules.SafeModule(torch.log, ["odds"], ["logits"])
+            >>> kind = torch.distributions.Categorical
+            >>> actor = modules.ProbabilisticActor(network, ["logits"], distribution_class=kind)
+            >>> critic = modules.ValueOperator(torch.clone, ["worth"])
+            >>> loss = objectives.PPOLoss(actor, critic, loss_critic_type="l2", clip_value=1.0)
+            >>> data = TensorDict(worth=[[4.0], [0], [9]], state_value=[[1.0], [3], [9]], batch_size=[3])
+            >>> data["value_target"] = [[5.0], [-1], [9]]
+            >>> data = data.requires_grad_().set(("collector", "mask"), [True, True, False])
+            >>> errors, clipped, explained = loss.loss_critic(data)
+            >>> errors.flatten().tolist(), clipped, explained
+            ([9.0, 9.0, 0.0], tensor(1.), tensor(0.8889))
+            >>> errors.sum().backward()
+            >>> data["state_value"].grad, data["value_target"].grad
+            (None, None)
         """
         errors, fraction, value, target = self._critic_errors(tensordict)
         explained = None

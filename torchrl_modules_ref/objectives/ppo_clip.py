@@ -35,7 +35,8 @@ class ClipPPOLoss(PPOLoss):
         and ``"mean_ratio"``.
 
     Examples:
-        The ratios are 1.5 and 0.5. The first has gained all that it may, and gets no gradient.
+        The ratios are 1.5, 0.5 and 0.5. The first and the last have moved as far as they may in the
+        direction of their advantages, and get no gradient.
 
         >>> import torch
         >>> from tensordict import TensorDict
@@ -44,16 +45,23 @@ class ClipPPOLoss(PPOLoss):
         >>> network = modules.SafeModule(torch.log, ["odds"], ["logits"])
         >>> kind = torch.distributions.Categorical
         >>> actor = modules.ProbabilisticActor(network, ["logits"], distribution_class=kind)
-        >>> odds = torch.tensor([[1.0, 3.0], [1.0, 3.0]], requires_grad=True)
-        >>> data = TensorDict(odds=odds, action=[1, 0], advantage=[[4.0], [2.0]], batch_size=[2])
-        >>> data["action_log_prob"] = torch.tensor([0.5, 0.5]).log()
+        >>> odds = torch.tensor([[1.0, 3.0]] * 3, requires_grad=True)
+        >>> data = TensorDict(odds=odds, action=[1, 0, 0], batch_size=[3])
+        >>> data["advantage"] = [[4.0], [2.0], [-2.0]]
+        >>> data["action_log_prob"] = torch.full([3], 0.5).log()
         >>> out = ClipPPOLoss(actor, clip_epsilon=0.25)(data)
-        >>> round(out["loss_objective"].item(), 4), -(1.25 * 4 + 0.5 * 2) / 2
-        (-3.0, -3.0)
+        >>> round(out["loss_objective"].item(), 4), -(1.25 * 4 + 0.5 * 2 + 0.75 * -2) / 3
+        (-1.5, -1.5)
         >>> torch.autograd.grad(out["loss_objective"], odds)[0].any(-1)
-        tensor([False,  True])
-        >>> out["clip_fraction"], out["ESS"]  # (1.5 + 0.5)² / (1.5² + 0.5²) / 2
-        (tensor(1.), tensor(0.8000))
+        tensor([False,  True, False])
+        >>> out["clip_fraction"], out["max_ratio"], out["mean_ratio"], out["ESS"]  # 2.5² / 2.75 / 3
+        (tensor(1.), tensor(1.5000), tensor(0.8333), tensor(0.7576))
+
+        The actor has not moved from a new target actor, so then nothing is clipped.
+
+        >>> out = ClipPPOLoss(actor, clip_epsilon=0.25, delay_actor=True)(data)
+        >>> round(out["loss_objective"].item(), 4), -(1.5 * 4 + 0.5 * 2 + 0.5 * -2) / 3
+        (-2.0, -2.0)
     """
 
     clip_epsilon: Tensor

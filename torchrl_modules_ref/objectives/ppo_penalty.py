@@ -54,17 +54,34 @@ class KLPENPPOLoss(PPOLoss):
         >>> network = modules.SafeModule(torch.log, ["odds"], ["logits"])
         >>> kind = torch.distributions.Categorical
         >>> actor = modules.ProbabilisticActor(network, ["logits"], distribution_class=kind)
-        >>> data = TensorDict(odds=[1.0, 3.0], logits=[0.0, 0.0], action=1, advantage=[2.0])
-        >>> data["action_log_prob"] = torch.tensor(0.5).log()
-        >>> loss = KLPENPPOLoss(actor, beta=10.0, increment=3)
+        >>> logits = torch.zeros(2, requires_grad=True)  # stored, so they get no gradient
+        >>> data = TensorDict(odds=[1.0, 3.0], logits=logits, action=1, advantage=[2.0])
+        >>> data["action_log_prob"] = logits.log_softmax(0)[1]
+        >>> loss = KLPENPPOLoss(actor, beta=10.0, increment=3, decrement=0.25)
         >>> out = loss(data)
         >>> out["kl"], out["loss_objective"]  # -1.5 * 2 + 10 * 0.14384
         (tensor(0.1438), tensor(-1.5616))
-        >>> loss.beta
-        tensor(30.)
-        >>> loss.reset()
-        >>> loss.beta
-        tensor(10.)
+
+        β stays as it is while :math:`d` lies between 0.1438 / 1.5 and 0.1438 × 1.5.
+
+        >>> for d in (0.09, 0.1, 0.2, 0.22):
+        ...     loss.reset()
+        ...     loss.dtarg = d
+        ...     _ = loss(data)
+        ...     print(loss.beta.item(), end=" ")
+        30.0 10.0 10.0 2.5
+
+        Where a divergence has no closed form, draws estimate it. Far from their bounds, these two are
+        unit normals that lie 2 apart, which gives 2² / 2.
+
+        >>> network = modules.SafeModule(torch.clone, ["observation"], ["loc"])
+        >>> kind, wide = modules.TruncatedNormal, {"scale": 1.0, "low": -99.0, "high": 99.0}
+        >>> actor = modules.ProbabilisticActor(
+        ...     network, ["loc"], distribution_class=kind, distribution_kwargs=wide
+        ... )
+        >>> data = data.update({"observation": [2.0], "loc": [0.0], "action": [0.0]})
+        >>> round(KLPENPPOLoss(actor, samples_mc_kl=100_000)(data)["kl"].item(), 1)
+        2.0
     """
 
     beta: Tensor

@@ -59,8 +59,8 @@ class QMixerLoss(LossModule):
         >>> data = TensorDict(observation=[[1.0, 2.0], [3.0, 9.0]], agents={"action": [1, 0]})
         >>> data["next"] = {"observation": [[4.0, 6.0], [8.0, 5.0]], "reward": [1.0], "done": [False]}
         >>> loss = QMixerLoss(agents, mixer).make_value_estimator(gamma=0.5)
-        >>> loss(data)["loss"].item(), (2 + 3 - (1 + 0.5 * (6 + 8))) ** 2
-        (9.0, 9.0)
+        >>> loss(data)["loss"].item(), data["td_error"].item(), (2 + 3 - (1 + 0.5 * (6 + 8))) ** 2
+        (9.0, 9.0, 9.0)
     """
 
     default_keys = STEP_KEYS(

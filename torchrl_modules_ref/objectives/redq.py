@@ -78,7 +78,7 @@ class REDQLoss(TemperedLoss):
         >>> actor = ProbabilisticActor(network, ["param"], distribution_class=Sure)
         >>> critics = [ValueOperator(f, ["observation", "action"]) for f in (torch.mul, torch.add)]
         >>> loss = REDQLoss(actor, critics, num_qvalue_nets=2, alpha_init=0.5, loss_function="l2")
-        >>> data = TensorDict(observation=[3.0], action=[2.0])
+        >>> data = TensorDict(observation=torch.tensor([3.0], requires_grad=True), action=[2.0])
         >>> data["next"] = {"observation": [4.0], "reward": [1.0], "done": [False]}
         >>> out = loss.make_value_estimator(gamma=0.25)(data)
         >>> y = 1 + 0.25 * (min(4 * 4, 4 + 4) + 0.5 * 3)
@@ -88,6 +88,16 @@ class REDQLoss(TemperedLoss):
         (-9.0, -9.0)
         >>> out["loss_alpha"].item(), -0.5 * (-3 - 1)
         (2.0, 2.0)
+
+        The priority is the larger squared error. It and the figures have no gradient.
+
+        >>> data["td_error"], (3 * 2 - y) ** 2
+        (tensor(6.8906), 6.890625)
+        >>> out["state_action_value_actor"], out["action_log_prob_actor"]
+        (tensor([9., 6.]), tensor(-3.))
+        >>> sources = [loss.log_alpha, data["observation"]]
+        >>> torch.autograd.grad(out["loss_alpha"], sources, allow_unused=True)
+        (tensor(2.), None)
     """
 
     default_keys = SOFT_KEYS(

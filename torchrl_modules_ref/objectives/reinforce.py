@@ -70,7 +70,28 @@ class ReinforceLoss(PolicyGradient, LossModule):
 
     @takes_tensors
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        """Computes both terms."""
+        """Computes both terms.
+
+        Examples:
+            Without an advantage, the estimator works one out. Here each step pays 1, and the critic
+            says 0. Like every loss, this one also takes tensors that are named after its ``in_keys``.
+
+            >>> import torch
+            >>> from torchrl_modules_ref import modules, objectives
+            >>> network = modules.SafeModule(torch.log, ["odds"], ["logits"])
+            >>> kind = torch.distributions.Categorical
+            >>> actor = modules.ProbabilisticActor(network, ["logits"], distribution_class=kind)
+            >>> critic = modules.ValueOperator(torch.zeros_like, ["time"])
+            >>> loss = objectives.ReinforceLoss(actor, critic, loss_critic_type="l1")
+            >>> loss = loss.make_value_estimator(gamma=0.5, lmbda=1.0)
+            >>> odds, time = torch.ones(3, 2), torch.tensor([[0.0], [1.0], [2.0]])
+            >>> _, loss_value = loss(
+            ...     odds=odds, time=time, action=torch.tensor([0, 1, 0]), next_odds=odds,
+            ...     next_time=time + 1, next_reward=torch.ones(3, 1), next_done=time == 2,
+            ... )
+            >>> loss_value, round((1.75 + 1.5 + 1) / 3, 4)
+            (tensor(1.4167), 1.4167)
+        """
         steps, _, log_prob = self._scored(tensordict)
         terms = {"loss_actor": -self._reduce(self._advantage(steps, log_prob) * log_prob, steps)}
         terms.update(self._critic_terms("loss_value", steps, *self.loss_critic(steps)))

@@ -83,7 +83,7 @@ class SACLoss(TemperedLoss):
         >>> actor = ProbabilisticActor(network, ["param"], distribution_class=Sure)
         >>> critics = [ValueOperator(f, ["observation", "action"]) for f in (torch.mul, torch.add)]
         >>> loss = SACLoss(actor, critics, alpha_init=0.5, loss_function="l2")
-        >>> data = TensorDict(observation=[3.0], action=[2.0])
+        >>> data = TensorDict(observation=torch.tensor([3.0], requires_grad=True), action=[2.0])
         >>> data["next"] = {"observation": [4.0], "reward": [1.0], "done": [False]}
         >>> out = loss.make_value_estimator(gamma=0.25)(data)
         >>> y = 1 + 0.25 * (min(4 * 4, 4 + 4) + 0.5 * 3)
@@ -92,10 +92,18 @@ class SACLoss(TemperedLoss):
         >>> out["loss_actor"].item(), 0.5 * -3 - min(3 * 3, 3 + 3)
         (-7.5, -7.5)
 
+        The priority is the larger error. Like α and the figures, it has no gradient.
+
+        >>> data["td_error"], 3 * 2 - y, out["alpha"], loss.actor_loss(data)[1]
+        (tensor(2.6250), 2.625, tensor(0.5000), {'log_prob': tensor(-3.)})
+
         The entropy is 3, which is 4 above its target of −1, so α falls.
 
         >>> out["entropy"], torch.autograd.grad(out["loss_alpha"], loss.log_alpha)
         (tensor(3.), (tensor(4.),))
+        >>> resumed = SACLoss(actor, critics)
+        >>> resumed.load_state_dict(loss.state_dict()), resumed.alpha, resumed.target_entropy
+        (<All keys matched successfully>, tensor(0.5000), tensor(-1.))
     """
 
     default_keys = SAC_KEYS

@@ -67,25 +67,26 @@ class TD3Loss(LossModule):
         >>> critics = [ValueOperator(f, ["observation", "action"]) for f in (torch.mul, torch.add)]
         >>> actor = Actor(torch.clone)
         >>> loss = TD3Loss(actor, critics, bounds=(-3, 3), policy_noise=0, loss_function="l2")
-        >>> data = TensorDict(observation=[3.0], action=[2.0])
+        >>> data = TensorDict(observation=torch.tensor([3.0], requires_grad=True), action=[2.0])
         >>> data["next"] = {"observation": [4.0], "reward": [1.0], "done": [False]}
         >>> out = loss.make_value_estimator(gamma=0.25)(data)
         >>> y = 1 + 0.25 * min(4 * 3, 4 + 3)
         >>> out["loss_qvalue"].item(), (3 * 2 - y) ** 2 + (3 + 2 - y) ** 2
         (15.625, 15.625)
-        >>> data["td_error"].item(), (3 * 2 - y) ** 2
-        (10.5625, 10.5625)
+        >>> data["td_error"], (3 * 2 - y) ** 2, out["pred_value"]  # without gradients
+        (tensor(10.5625), 10.5625, tensor([6., 5.]))
 
         The actor follows the first critic, even where that is not the lower one.
 
-        >>> out["loss_actor"].item(), out["state_action_value_actor"].tolist()
-        (-9.0, [9.0, 6.0])
+        >>> out["loss_actor"].item(), out["state_action_value_actor"]
+        (-9.0, tensor([9., 6.]))
 
-        Noise this wide always ends at its limit, so the next action is 4 ± 0.5.
+        With room to move, the next action is 4 plus noise of deviation 0.2, cut off at ±0.5.
 
-        >>> loss = TD3Loss(actor, critics, bounds=(-9, 9), policy_noise=1e9)
-        >>> abs(loss(data)["next_state_value"].item() - (4 + 4))
-        0.5
+        >>> loss = TD3Loss(actor, critics, bounds=(-9, 9))
+        >>> noise = loss(data.expand(10_000))["next_state_value"] - (4 + 4)
+        >>> round(noise.std().item(), 1), noise.min().item(), noise.max().item()
+        (0.2, -0.5, 0.5)
     """
 
     default_keys = CRITIC_KEYS(action="action")

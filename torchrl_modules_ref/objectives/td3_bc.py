@@ -61,6 +61,8 @@ class TD3BCLoss(TD3Loss):
         >>> value, figures = loss.actor_loss(data)
         >>> figures["lmbd"].item(), figures["bc_loss"].item(), ((2 - 5) ** 2 + (6 - 4) ** 2) / 2
         (1.5, 6.5, 6.5)
+        >>> figures["state_action_value_actor"]
+        tensor([-1., -3.])
         >>> value.item(), -1.5 * (-1 - 3) / 2 + 6.5
         (9.5, 9.5)
 

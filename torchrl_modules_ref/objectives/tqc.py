@@ -77,7 +77,7 @@ class TQCLoss(TemperedLoss):
         >>> loss = TQCLoss(
         ...     actor, critic, num_qvalue_nets=1, top_quantiles_to_drop_per_net=1, alpha_init=0.5
         ... )
-        >>> data = TensorDict(observation=[3.0], action=[2.0])
+        >>> data = TensorDict(observation=torch.tensor([3.0], requires_grad=True), action=[2.0])
         >>> data["next"] = {"observation": [4.0], "reward": [1.0], "done": [False]}
         >>> out = loss.make_value_estimator(gamma=0.25)(data)
         >>> y = 1 + 0.25 * (4 + 0.5 * 3)
@@ -85,6 +85,8 @@ class TQCLoss(TemperedLoss):
         (0.1494140625, 0.1494140625)
         >>> out["loss_actor"].item(), 0.5 * -3 - (3 + 6) / 2
         (-6.0, -6.0)
+        >>> loss.actor_loss(data)[1]  # without a gradient
+        {'log_prob': tensor(-3.)}
     """
 
     default_keys = SAC_KEYS
@@ -149,7 +151,36 @@ class TQCLoss(TemperedLoss):
         return self._reduce(losses, tensordict), {"log_prob": log_prob.detach()}
 
     def qvalue_v2_loss(self, tensordict: TensorDictBase) -> Part:
-        """Returns the critics' loss, and ``"td_error"``."""
+        """Returns the critics' loss, and ``"td_error"``.
+
+        Examples:
+            Two critics have three quantiles each. A table of all the pairs gives the same answers.
+
+            >>> import torch
+            >>> from tensordict import TensorDict
+            >>> from torchrl_modules_ref import modules
+            >>> from torchrl_modules_ref.objectives import TQCLoss
+            >>> network = modules.SafeModule(lambda s: (s, s.exp()), ["observation"], ["loc", "scale"])
+            >>> kind = modules.TanhNormal
+            >>> actor = modules.ProbabilisticActor(network, ["loc", "scale"], distribution_class=kind)
+            >>> theta = torch.tensor([[0.0, 1.5, 4.0], [1.0, 2.0, 7.0]])
+            >>> keys = ["observation"], ["state_action_value"]
+            >>> critics = [modules.SafeModule(row.mul, *keys) for row in theta]
+            >>> loss = TQCLoss(
+            ...     actor, critics, num_qvalue_nets=2, top_quantiles_to_drop_per_net=1, alpha_init=1e-9
+            ... ).make_value_estimator(gamma=0.5)
+            >>> data = TensorDict(observation=[1.0], action=[0.0])
+            >>> data["next"] = {"observation": [3.0], "reward": [0.25], "done": [False]}
+            >>> (y := loss.compute_target(data))  # 0.25 + 0.5 * 3 * (0, 1, 1.5, 2)
+            tensor([0.2500, 1.7500, 2.5000, 3.2500])
+            >>> error, tau = y - theta[..., None], torch.tensor([[1], [3], [5]]) / 6
+            >>> huber = torch.where(error.abs() < 1, error**2 / 2, error.abs() - 0.5)
+            >>> value, figures = loss.qvalue_v2_loss(data)
+            >>> value, ((tau - 1.0 * (error < 0)).abs() * huber).sum() / (3 * 4)
+            (tensor(0.6814), tensor(0.6814))
+            >>> figures["td_error"], error.abs().mean((1, 2))
+            (tensor(2.4375), tensor([1.6875, 2.4375]))
+        """
         target = self.compute_target(tensordict)
         quantiles = self._quantiles(tensordict, target.shape[:-1])
         losses, errors = pairwise_means(quantiles, target)

@@ -153,6 +153,14 @@ class OneHotCategorical(IndexDistribution):
         tensor([0, 1, 0])
         >>> dist.log_prob(torch.tensor([1, 0, 0])).exp()
         tensor(0.2000)
+        >>> dist.variance  # p (1 - p)
+        tensor([0.1600, 0.2400, 0.2400])
+
+        Draws follow the probabilities, and an impossible action is never drawn.
+
+        >>> dist = OneHotCategorical(probs=torch.tensor([1.0, 0.0, 3.0, 6.0]))
+        >>> dist.sample([500_000]).float().mean(0).round(decimals=2)
+        tensor([0.1000, 0.0000, 0.3000, 0.6000])
     """
 
     def __init__(
@@ -173,7 +181,18 @@ class OneHotCategorical(IndexDistribution):
         return index.new_zeros((*index.shape, self._num_events)).scatter(-1, index.unsqueeze(-1), 1)
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        """Draws one-hot actions as floats, with the gradient that ``grad_method`` names."""
+        """Draws one-hot actions as floats, with the gradient that ``grad_method`` names.
+
+        Examples:
+            The value is a draw, and the gradient is that of its probability.
+
+            >>> import torch
+            >>> from torchrl_modules_ref.modules import OneHotCategorical
+            >>> logits = torch.tensor([1.0, 4.0]).log().requires_grad_()
+            >>> share = OneHotCategorical(logits).rsample([10_000]).mean(0)
+            >>> round(share[1].item(), 1), torch.autograd.grad(share[1], logits)  # 0.8 * 0.2
+            (0.8, (tensor([-0.1600,  0.1600]),))
+        """
         perturbed = self._perturbed(sample_shape)
         soft = self.probs if self.grad_method == "PassThrough" else perturbed.softmax(-1)
         hard = self._encode(perturbed.argmax(-1))

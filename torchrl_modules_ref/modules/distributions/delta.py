@@ -34,6 +34,8 @@ class Delta(ActionDistribution):
         tensor([1., 2.])
         >>> dist.log_prob(torch.tensor([[1.0, 2.25], [1.25, 2.0]]))  # tolerances: 0.2 and 0.3
         tensor([inf, -inf])
+        >>> Delta(torch.zeros(4, 2, 3), event_shape=[2, 3]).batch_shape
+        torch.Size([4])
     """
 
     _batched = ("param",)

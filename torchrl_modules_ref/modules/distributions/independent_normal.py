@@ -34,10 +34,15 @@ class IndependentNormal(ActionDistribution, Independent):
         >>> import torch
         >>> from torchrl_modules_ref.modules import IndependentNormal
         >>> dist = IndependentNormal(torch.tensor([0.0, 1.0]), torch.tensor([1.0, 2.0]))
-        >>> dist.log_prob(torch.tensor([0.0, 5.0]))  # -(2 + log 2 + log 2π)
-        tensor(-4.5310)
-        >>> IndependentNormal(torch.tensor([100.0]), 1.0, tanh_loc=True).deterministic_sample
-        tensor([5.])
+        >>> dist.log_prob(torch.tensor([[0.0, 5.0], [0.0, 1.0]]))  # -(2 or 0) - log 2 - log 2π
+        tensor([-4.5310, -2.5310])
+        >>> IndependentNormal(torch.tensor([5.0, 100.0]), 1.0, tanh_loc=True).deterministic_sample
+        tensor([3.8080, 5.0000])
+        >>> dist.expand([3]).sample([4]).shape  # draws, batch, action
+        torch.Size([4, 3, 2])
+        >>> IndependentNormal(torch.zeros(2), torch.tensor([1.0, 0.0]))
+        Traceback (most recent call last):
+        ValueError: scale must be positive, got 0.0. End the network with NormalParamExtractor.
     """
 
     num_params = 2

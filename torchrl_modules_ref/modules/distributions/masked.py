@@ -57,6 +57,14 @@ class MaskedCategorical(IndexDistribution):
         >>> dist = MaskedCategorical(logits, mask=torch.tensor([True, False, True]))
         >>> dist.probs, dist.mode
         (tensor([0.2500, 0.0000, 0.7500]), tensor(2))
+        >>> dist.median, dist.mean, dist.variance  # of the index: 2 * 0.75, and 4 * 0.75 * 0.25
+        (tensor(2), tensor(1.5000), tensor(0.7500))
+        >>> free = MaskedCategorical(logits, mask=torch.ones(3, dtype=torch.bool))
+        >>> torch.distributions.kl_divergence(dist, free), torch.distributions.kl_divergence(free, dist)
+        (tensor(0.9163), tensor(inf))
+
+        The first divergence is −log 0.4, the share that the mask keeps. Indices can stand for a mask.
+
         >>> dist = MaskedCategorical(logits, indices=torch.tensor([2, 0, -1]), padding_value=-1)
         >>> dist.entropy()  # 0.25 log 4 + 0.75 log 4/3
         tensor(0.5623)

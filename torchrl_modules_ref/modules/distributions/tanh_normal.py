@@ -42,22 +42,24 @@ class TanhNormal(BoundedNormal):
     Examples:
         >>> import torch
         >>> from torchrl_modules_ref.modules import TanhNormal
-        >>> dist = TanhNormal(torch.tensor([0.5]).atanh(), scale=0.5, low=1.0, high=5.0)
-        >>> dist.deterministic_sample  # 3 + 2 * 0.5
-        tensor([4.])
-        >>> dist.log_prob(torch.tensor([4.0])).exp()  # 0.3989 / 0.5 * 4 / (2 * 3 * 1)
-        tensor(0.5319)
+        >>> dist = TanhNormal(torch.tensor([0.5]).atanh(), scale=0.5, low=1.0, high=9.0)
+        >>> dist.deterministic_sample  # 5 + 4 * 0.5
+        tensor([7.])
+        >>> x = torch.tensor(-0.5).atanh()  # gives the action 3
+        >>> dist.log_prob(torch.tensor([3.0])).exp(), dist.root_dist.log_prob(x).exp() * 8 / (2 * 2 * 6)
+        (tensor(0.0238), tensor([0.0238]))
         >>> dist.log_prob(torch.tensor([100.0]))
         tensor(-inf)
 
         A saturated policy gives the same log-probability when it acts and when it learns:
 
-        >>> loc = torch.tensor([20.0], requires_grad=True)
-        >>> action, log_prob = TanhNormal(loc, 1.0).rsample_and_log_prob()
-        >>> (TanhNormal(loc, 1.0).log_prob(action.detach()) - log_prob).exp().item()
+        >>> loc, scale = (torch.tensor([x], requires_grad=True) for x in (20.0, 0.001))
+        >>> action, log_prob = TanhNormal(loc, scale).rsample_and_log_prob()
+        >>> (TanhNormal(loc, scale).log_prob(action.detach()) - log_prob).exp().item()
         1.0
-        >>> torch.autograd.grad(log_prob, loc)  # 2 tanh(x)
-        (tensor([2.]),)
+        >>> by_loc, by_scale = torch.autograd.grad(log_prob, [loc, scale])
+        >>> by_loc.item(), round(by_scale.item(), -2)  # 2 tanh(x), and about -1 / scale
+        (2.0, -1000.0)
     """
 
     def __init__(
@@ -101,7 +103,20 @@ class TanhNormal(BoundedNormal):
         return action, self.log_prob(action)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        """Returns the log-density of actions, which is ``-inf`` outside the bounds."""
+        """Returns the log-density of actions, which is ``-inf`` outside the bounds.
+
+        Examples:
+            All the mass of these two lies in a strip at one bound, which is 2e-6 × 4 wide.
+
+            >>> import torch
+            >>> from torchrl_modules_ref.modules import TanhNormal
+            >>> for low in (-4.0, torch.tensor(-4.0)):
+            ...     dist = TanhNormal(torch.tensor([[-20.0], [20.0]]), 1.0, low=low, high=1.0)
+            ...     action = dist.sample()
+            ...     print(dist.log_prob(action).exp() * 8e-6, bool(low < action[0] < action[1] < 1))
+            tensor([1.0000, 1.0000]) True
+            tensor([1.0000, 1.0000]) True
+        """
         if self._drawn is None or value is not self._drawn[0]:
             return self._log_density(value)
         with torch.no_grad():
@@ -144,7 +159,18 @@ class TanhNormal(BoundedNormal):
 
     @property
     def mean(self) -> Tensor:
-        """The mean, by quadrature."""
+        """The mean, by quadrature.
+
+        Examples:
+            The wider the normal, the further the mean falls short of tanh(0.5) = 0.46.
+
+            >>> import torch
+            >>> from torchrl_modules_ref.modules import TanhNormal
+            >>> dist = TanhNormal(torch.tensor([0.5, 0.5]), torch.tensor([0.5, 2.0]))
+            >>> quantiles = dist.root_dist.icdf((torch.arange(10_000)[:, None] + 0.5) / 10_000)
+            >>> dist.mean, quantiles.tanh().mean(0)
+            (tensor([0.3935, 0.1808]), tensor([0.3935, 0.1808]))
+        """
         loc, scale = widened(self.loc).unsqueeze(-1), widened(self.scale).unsqueeze(-1)
         step = 0.25
         nodes = torch.arange(-64, 65, dtype=loc.dtype, device=loc.device) * step
@@ -156,7 +182,16 @@ class TanhNormal(BoundedNormal):
 
     @property
     def mode(self) -> Tensor:
-        r"""The densest action, where :math:`x = \mu + 2 \sigma^2 \tanh x`."""
+        r"""The densest action, where :math:`x = \mu + 2 \sigma^2 \tanh x`.
+
+        Examples:
+            >>> import torch
+            >>> from torchrl_modules_ref.modules import TanhNormal
+            >>> dist = TanhNormal(torch.tensor([0.01, -0.1]), torch.tensor([0.7, 1.1]))
+            >>> x = dist.mode.atanh()
+            >>> x, dist.loc + 2 * dist.scale**2 * x.tanh()
+            (tensor([ 0.2503, -2.4867]), tensor([ 0.2503, -2.4867]))
+        """
         loc, gain = widened(self.loc), 2 * widened(self.scale) ** 2
         # The higher peak is on loc's side. Newton's method falls to it from beyond.
         side = torch.where(loc < 0, -1, 1)

@@ -36,9 +36,21 @@ class TruncatedNormal(BoundedNormal):
     Examples:
         >>> import torch
         >>> from torchrl_modules_ref.modules import TruncatedNormal
-        >>> dist = TruncatedNormal(torch.tensor([1.0]), scale=2.0, low=-1.0, high=3.0)
-        >>> dist.log_prob(torch.tensor([1.0])).exp()  # 0.3989 / 2 / 0.6827
-        tensor(0.2922)
+        >>> dist = TruncatedNormal(torch.tensor([1.0]), scale=2.0, low=3.0, high=7.0)
+        >>> dist.log_prob(torch.tensor([[5.0], [8.0]])).exp()  # 0.05399 / 2 / (0.99865 - 0.84134)
+        tensor([0.1716, 0.0000])
+
+        Sums over a fine grid give its mean and its entropy.
+
+        >>> a = torch.linspace(3.002, 6.998, 1000)
+        >>> mass = dist.log_prob(a[:, None]).exp() * 0.004
+        >>> dist.mean, mass @ a
+        (tensor([4.0201]), tensor(4.0201))
+        >>> dist.entropy(), -mass @ (mass / 0.004).log()
+        (tensor(0.9894), tensor(0.9894))
+
+        A policy far outside its bounds still acts inside them.
+
         >>> dist = TruncatedNormal(torch.tensor([2.0]), scale=0.1)
         >>> dist.mode, dist.deterministic_sample  # the mean is about 0.1² inside the bound
         (tensor([1.]), tensor([0.9902]))
@@ -123,13 +135,38 @@ class TruncatedNormal(BoundedNormal):
 
     @property
     def variance(self) -> Tensor:
-        """The variance. It loses its digits when ``loc`` is over 1,000 scales outside."""
+        """The variance. It loses its digits when ``loc`` is over 1,000 scales outside.
+
+        Examples:
+            Cut at one deviation on each side, a normal keeps 1 − 2 × 0.24197 / 0.68269 of its variance.
+
+            >>> import torch
+            >>> from torchrl_modules_ref.modules import TruncatedNormal
+            >>> TruncatedNormal(torch.tensor([1.0]), 2.0, low=-1.0, high=3.0).variance / 2**2
+            tensor([0.2911])
+            >>> TruncatedNormal(torch.tensor([0.0]), 1.0, low=0.0, high=50.0).variance  # half: 1 - 2 / π
+            tensor([0.3634])
+        """
         first, second = self._moments()
         return ((second - first.square()).clamp_min(0) * self._unit.square()).to(self.loc.dtype)
 
     @property
     def median(self) -> Tensor:
-        """The median."""
+        """The median.
+
+        Examples:
+            >>> import torch
+            >>> from torchrl_modules_ref.modules import TruncatedNormal
+            >>> normal = torch.distributions.Normal(0.0, 2.0)
+            >>> halfway = normal.icdf(normal.cdf(torch.tensor([2.0, 6.0])).mean())
+            >>> TruncatedNormal(torch.zeros(1), 2.0, low=2.0, high=6.0).median, halfway
+            (tensor([2.8101]), tensor(2.8101))
+
+            A far tail is an exponential, whose median is here log(2) / 100 from the bound.
+
+            >>> TruncatedNormal(torch.tensor([101.0]), 1.0).median
+            tensor([0.9931])
+        """
         return self._quantile(torch.full_like(self._mass, 0.5))
 
     @property

@@ -386,15 +386,15 @@ def vtrace_advantage_estimate(
         The advantage :math:`A_t` and the value target :math:`v_t`.
 
     Examples:
-        The ratios are 0.5 and 2, which is clipped to 1. The TD errors are 1 and −1.
+        The ratios are 0.5 and 2, which is clipped to 1. The TD errors are 2 and −1.
 
         >>> import torch
         >>> from torchrl_modules_ref.objectives.value.functional import vtrace_advantage_estimate
         >>> log_pi, log_mu = torch.tensor([[0.25, 0.5], [0.5, 0.25]]).log()
         >>> value, next_value = torch.tensor([2.0, 4.0]), torch.tensor([4.0, 8.0])
-        >>> reward, done = torch.tensor([1.0, 3.0]), torch.tensor([False, True])
+        >>> reward, done = torch.tensor([2.0, 3.0]), torch.tensor([False, True])
         >>> vtrace_advantage_estimate(0.5, log_pi, log_mu, value, next_value, reward, done, time_dim=0)
-        (tensor([ 0.2500, -1.0000]), tensor([2.2500, 3.0000]))
+        (tensor([ 0.7500, -1.0000]), tensor([2.7500, 3.0000]))
     """
     tensors = as_values(
         reward,

@@ -1,0 +1,147 @@
+"""
+Stopping and resuming
+=====================
+
+Does a run that is stopped and resumed end just where it would have? This one saves a checkpoint
+halfway and goes on. A second run is built from another seed, loads the checkpoint, and must end with
+the same weights, bit for bit. The agent is DDPG (Lillicrap et al., 2016).
+"""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import torch
+from tensordict.nn import TensorDictModule, TensorDictSequential
+from tqdm import tqdm
+
+from torchrl_modules_ref.collectors import Collector
+from torchrl_modules_ref.data import LazyTensorStorage, TensorDictReplayBuffer
+from torchrl_modules_ref.envs import PendulumEnv, StepCounter
+from torchrl_modules_ref.modules import (
+    MLP,
+    Actor,
+    AdditiveGaussianModule,
+    TanhModule,
+    ValueOperator,
+)
+from torchrl_modules_ref.objectives import DDPGLoss, SoftUpdate
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--device", default="cpu")
+parser.add_argument("--steps", type=int, default=4_500, help="environment steps to train for")
+parser.add_argument("--episodes", type=int, default=100, help="episodes to evaluate on")
+args = parser.parse_args([] if "ipykernel" in sys.modules else None)
+torch.manual_seed(args.seed)
+torch.set_num_threads(1)
+
+# %%
+# What a run consists of
+# ----------------------
+# ``PendulumEnv`` keeps its whole state in the tensordict, so its collector can go on in the middle of
+# an episode. A Gymnasium simulator's state cannot be saved: there, a resumed run starts new episodes.
+
+ROUND = 150
+
+
+def observe(th, thdot):
+    return torch.stack([th.cos(), th.sin(), thdot / 4], -1)
+
+
+def network(inputs):
+    return MLP(inputs, 1, num_cells=[64, 64], activation_class=torch.nn.ReLU, device=args.device)
+
+
+class Run:
+    def __init__(self, seed):
+        torch.manual_seed(seed)
+        env = PendulumEnv(device=args.device).append_transform(StepCounter(40))
+        senses = TensorDictModule(observe, ["th", "thdot"], ["observation"])
+        squash = TanhModule(["action"], spec=env.action_spec)
+        self.actor = TensorDictSequential(senses, Actor(network(3)), squash).to(args.device)
+        noise = AdditiveGaussianModule(env.action_spec, sigma_init=0.5, sigma_end=0.5)
+        explorer = TensorDictSequential(self.actor, noise).to(args.device)
+        critic = TensorDictSequential(senses, ValueOperator(network(4), ["observation", "action"]))
+
+        self.loss = DDPGLoss(self.actor, critic).make_value_estimator(gamma=0.95)
+        self.updater = SoftUpdate(self.loss, tau=0.05)
+        self.optimizer = torch.optim.Adam(self.loss.parameters(), 3e-3, fused=True)
+        storage = LazyTensorStorage(100_000, device=args.device)
+        self.buffer = TensorDictReplayBuffer(storage=storage, batch_size=128)
+        self.collector = Collector(env, explorer, frames_per_batch=ROUND)
+        self.curve = {}
+
+    def train(self, until):
+        for frames in tqdm(range(max(self.curve, default=0), until, ROUND), unit="round"):
+            steps = self.collector.next()
+            self.buffer.extend(steps)
+            for _ in range(ROUND // 3):
+                terms = self.loss(self.buffer.sample())
+                (terms["loss_actor"] + terms["loss_value"]).backward()
+                self.optimizer.step()
+                self.optimizer.zero_grad()
+                self.updater.step()
+            self.curve[frames + ROUND] = steps["next", "reward"].mean().item()
+
+
+# %%
+# The checkpoint
+# --------------
+# The loss has the networks and their targets. The collector has the episode under way, the
+# environment's generator and the exploration module. The noise and the buffer's samples come from
+# torch's own generator, so that is saved too, and restored last.
+
+PARTS = ("loss", "updater", "optimizer", "collector")
+generator = torch.cuda if args.device.startswith("cuda") else torch
+
+
+def save(run, folder):
+    state = {part: getattr(run, part).state_dict() for part in PARTS}
+    torch.save(state | {"curve": run.curve, "random": generator.get_rng_state()}, folder / "run.pt")
+    run.buffer.dumps(folder / "buffer")
+
+
+def load(run, folder):
+    state = torch.load(folder / "run.pt")
+    for part in PARTS:
+        getattr(run, part).load_state_dict(state[part])
+    run.buffer.loads(folder / "buffer")
+    run.curve = state["curve"]
+    generator.set_rng_state(state["random"])
+
+
+with tempfile.TemporaryDirectory() as folder:
+    unbroken = Run(args.seed)
+    unbroken.train(args.steps // 2)
+    save(unbroken, Path(folder))
+    unbroken.train(args.steps)
+
+    resumed = Run(args.seed + 1)
+    load(resumed, Path(folder))
+    resumed.train(args.steps)
+
+# %%
+# The result
+# ----------
+# For the score, both actors play 200 steps from the same starting states. Random torques score about
+# −1,200. On a GPU, equal bits also need ``torch.use_deterministic_algorithms(True)``.
+
+pairs = zip(unbroken.loss.state_dict().values(), resumed.loss.state_dict().values(), strict=True)
+print(f"Tensors that differ: {sum(not torch.equal(*pair) for pair in pairs)}")
+
+_, axes = plt.subplots(figsize=(7, 3.5), layout="constrained")
+for name, run, style in (("unbroken", unbroken, "-"), ("resumed", resumed, ".")):
+    env = PendulumEnv(seed=args.seed + 1_000, device=args.device)
+    starts = env.reset(env.gen_params(batch_size=[args.episodes], device=args.device))
+    with torch.no_grad():
+        episodes = env.rollout(200, run.actor, auto_reset=False, tensordict=starts)
+    print(f"Mean return, {name}: {episodes['next', 'reward'].sum() / args.episodes:.1f}")
+    axes.plot(run.curve.keys(), run.curve.values(), style, label=name)
+    run.collector.shutdown()
+axes.axvline(args.steps / 2, color="gray", linestyle="--", label="checkpoint")
+axes.set(xlabel="environment steps", ylabel="mean reward of a step")
+axes.legend()
+plt.show()
