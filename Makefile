@@ -2,9 +2,9 @@ PYTHON ?= python3
 DEVICE ?= cpu
 TOX := .venv/bin/tox
 
-.PHONY: bench docs env test clean
+.PHONY: bench docs env scores test test-site clean
 
-docs test: $(TOX)
+docs test test-site: $(TOX)
 	JOB=$@ $(TOX) run $(TOXFLAGS)
 
 env: $(TOX)
@@ -14,9 +14,12 @@ bench: $(TOX)
 	$(TOX) run -e bench -- --device $(DEVICE) --output docs/results/$(DEVICE).json \
 		$(if $(ONLY),--only "$(ONLY)" --update,--force)
 
+scores: $(TOX)
+	$(TOX) run -e scores
+
 $(TOX):
 	$(PYTHON) -m venv .venv
 	.venv/bin/python -m pip install --quiet "tox>=4.21"
 
 clean:
-	rm -rf .venv .tox docs/_build docs/api/generated docs/gallery
+	rm -rf .venv .tox build docs/_build docs/api/generated docs/gallery

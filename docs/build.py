@@ -24,18 +24,24 @@ def page_examples():
 def main():
     for generated in (DOCS / "_build", DOCS / "api" / "generated", DOCS / "gallery"):
         shutil.rmtree(generated, ignore_errors=True)
-    reports = [_examples.run(_examples.docstring_examples()), _examples.run(page_examples())]
-    faults = [failure for report in reports for failure in report.failed.values()]
-    faults += [f"{name} needs {needs}" for r in reports for name, needs in r.skipped.items()]
-    if faults:
-        sys.exit("\n".join([*faults, f"{len(faults)} examples did not pass. No site was built."]))
-
-    sphinx = [sys.executable, "-m", "sphinx", "-W", "-q", "-d", DOCS / "_build" / "doctrees"]
-    print(
-        "The examples pass. Running the gallery and Sphinx, which takes some minutes.", flush=True
-    )
-    if subprocess.run([*sphinx, DOCS, SITE], env=os.environ | {"TQDM_DISABLE": "1"}).returncode:
-        sys.exit("Sphinx failed.")
+    print("Running the examples, the gallery and Sphinx, which takes some minutes.", flush=True)
+    draft, examples = SITE.with_name("draft"), list(page_examples())
+    command = [sys.executable, "-m", "sphinx", "-W", "-q", "-d", DOCS / "_build" / "doctrees"]
+    # The examples run while the gallery trains its agents, and are done before it times anything.
+    sphinx = subprocess.Popen([*command, DOCS, draft], env=os.environ | {"TQDM_DISABLE": "1"})
+    try:
+        reports = [_examples.run(_examples.docstring_examples()), _examples.run(examples)]
+        faults = [failure for report in reports for failure in report.failed.values()]
+        faults += [f"{name} needs {needs}" for r in reports for name, needs in r.skipped.items()]
+        if faults:
+            last = f"{len(faults)} examples did not pass. No site was built."
+            sys.exit("\n".join([*faults, last]))
+        if sphinx.wait():
+            sys.exit("Sphinx failed. No site was built.")
+    finally:
+        sphinx.terminate()
+        sphinx.wait()
+    draft.rename(SITE)
     docstrings, pages = reports
     print(
         f"Verified {len(docstrings.passed)} docstring examples and {len(pages.passed)} pages "

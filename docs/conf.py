@@ -1,9 +1,9 @@
 """Sphinx settings. `make docs` runs Sphinx through build.py."""
 
+import gc
 import inspect
 import re
 import sys
-import tomllib
 from pathlib import Path
 
 from sphinx.ext.napoleon import GoogleDocstring
@@ -12,7 +12,10 @@ from sphinx.util.inspect import stringify_signature
 from torchrl_modules_ref import __version__, _examples
 
 sys.path.insert(0, str(Path(__file__).parent))
+import learning
+from compatibility import compatibility_tables, fold_examples
 from performance_tables import performance_tables
+from score_tables import score_tables
 
 project = html_title = "torchrl_modules_ref"
 author = "The torchrl_modules_ref maintainers"
@@ -55,7 +58,7 @@ sphinx_gallery_conf = {
     "gallery_dirs": "gallery",
     "subsection_order": [f"../gallery/{part}" for part in ("training", "concepts", "benchmarks")],
     "filename_pattern": r"\.py$",
-    "within_subsection_order": "FileNameSortKey",
+    "within_subsection_order": "learning.reading_order",
     "doc_module": (project,),
     "reference_url": {project: None},
     "backreferences_dir": "api/generated/examples",
@@ -64,17 +67,16 @@ sphinx_gallery_conf = {
     "image_srcset": ["2x"],
     "write_computation_times": False,
     "capture_repr": (),
+    "reset_argv": "learning.arguments",
+    "reset_modules": ("matplotlib", "learning.reset_torch"),
 }
 
-differences = tomllib.loads(Path(__file__).with_name("differences.toml").read_text())
+DOCS = Path(__file__).parent
 myst_substitutions = {
-    "left_out": "| Name | Left out | Why |\n|---|---|---|\n"
-    + "".join(
-        f"| `{'`, `'.join(row['names'])}` | `{'`, `'.join(row['arguments'])}` | {row['reason']} |\n"
-        for row in differences["left_out"]
-    )
+    **compatibility_tables(DOCS / "differences.toml"),
+    **performance_tables(DOCS / "results"),
+    **score_tables(DOCS / "results" / "training" / "scores.json", DOCS / "_build" / "curves.svg"),
 }
-myst_substitutions |= performance_tables(Path(__file__).with_name("results"))
 borrowed = {
     name: text
     for module in _examples.modules()
@@ -104,10 +106,14 @@ def skip_foreign_members(app, what, name, obj, skip, options):
 
 def close_up_examples(app, name, source):
     """Drops the blank line that tells doctest where a fenced example ends."""
-    source[0] = re.sub(r"\n\n```\n", "\n```\n", source[0])
+    source[0] = re.sub(r"\n\n( *```\n)", r"\n\1", source[0])
 
 
 def setup(app):
     app.connect("autodoc-process-signature", constructor_signature)
     app.connect("autodoc-skip-member", skip_foreign_members)
     app.connect("source-read", close_up_examples)
+    app.connect("source-read", learning.check_page)
+    app.connect("doctree-resolved", fold_examples)
+    # Once the gallery's timings are done, frequent garbage collections only slow Sphinx down.
+    app.connect("env-before-read-docs", lambda *_: gc.set_threshold(200_000, 10, 100))

@@ -7,13 +7,18 @@ back on afterwards, so ``forward`` gets wrapped. *When* it gets wrapped decides 
 hyperparameter search ends in a ``RecursionError``.
 """
 
-import inspect
 import sys
+import traceback
 
 import matplotlib.pyplot as plt
 
 from torchrl_modules_ref.envs import exploration_type, set_exploration_type
 from torchrl_modules_ref.objectives import LossModule
+
+
+def stack_depth():
+    return len(list(traceback.walk_stack(sys._getframe())))
+
 
 # %%
 # The tempting place is the constructor. But ``forward`` belongs to the class, so each new instance
@@ -25,7 +30,7 @@ class NaiveLoss:
         type(self).forward = set_exploration_type("deterministic")(type(self).forward)
 
     def forward(self):
-        return exploration_type(), len(inspect.stack(0))
+        return exploration_type(), stack_depth()
 
 
 # %%
@@ -35,7 +40,7 @@ class NaiveLoss:
 
 class OurLoss(LossModule):
     def forward(self):
-        return exploration_type(), len(inspect.stack(0))
+        return exploration_type(), stack_depth()
 
 
 # %%
@@ -43,7 +48,7 @@ class OurLoss(LossModule):
 
 
 def depths(loss_class, count):
-    found, here = [], len(inspect.stack(0))
+    found, here = [], stack_depth()
     for built in range(1, count + 1):
         try:
             mode, depth = loss_class().forward()

@@ -223,7 +223,7 @@ def check_compiled(case, backend):
                 setattr(module, name, 0.9 * getattr(module, name).item())
 
 
-@cases()
+@cases(lambda case: not case.inductor)  # the next test makes the same checks on the others
 def test_compiles_whole_and_once_while_coefficients_are_scheduled(case):
     check_compiled(case, "aot_eager")
 

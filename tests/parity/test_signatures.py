@@ -59,3 +59,12 @@ def test_same_paths_arguments_order_and_defaults(name):
     cut = next((i for i, key in enumerate(positional[1]) if key in left_out), len(positional[1]))
     assert positional[0][:cut] == positional[1][:cut]
     assert cut == len(positional[1]) or len(positional[0]) == cut
+
+
+PARTS = {path.partition(".")[2] for _, paths in PUBLIC.values() for path in paths}
+
+
+@pytest.mark.parametrize("part", sorted(PARTS - set(TABLE["mirrors"])))
+def test_each_of_the_peers_names_is_here_or_listed_as_absent(part):
+    theirs = set(importlib.import_module(f"torchrl.{part}").__all__)
+    assert theirs - set(PUBLIC) == set(TABLE["absent"].get(part, "").split())

@@ -1,0 +1,75 @@
+"""Turns the file of `make scores` into the tables and the plot of the Scores page."""
+
+import json
+from statistics import median
+
+from matplotlib.figure import Figure
+
+TITLES = {
+    "ppo_cartpole": "PPO, CartPole-v1",
+    "dqn_cartpole": "DQN, CartPole-v1",
+    "sac_pendulum": "SAC, Pendulum-v1",
+    "td3_pendulum": "TD3, Pendulum-v1",
+}
+
+
+def score_tables(file, plot):
+    results = json.loads(file.read_text(encoding="utf-8"))
+    scripts, timed = results["scripts"], results["timed"]
+    scores = (
+        "| Script | Steps | The Zoo | Goal | Median | Seeds 0 to 4 |\n|---|--:|--:|--:|--:|---|\n"
+    )
+    for name, title in TITLES.items():
+        script = scripts[name]
+        each = [run["score"] for run in script["runs"]]
+        middle = _number(median(each)) + ("" if median(each) >= script["goal"] else ", missed")
+        scores += (
+            f"| {{doc}}`{title} <gallery/training/{name}>` | {script['runs'][0]['steps']:,} "
+            f"| {_number(script['zoo'])} | {_number(script['goal'])} | **{middle}** | {_all(each)} |\n"
+        )
+
+    ours, peer = (
+        [run["seconds"] for run in runs] for runs in (scripts["ppo_cartpole"]["runs"], timed["sb3"])
+    )
+    to_score = [run["seconds"] for run in timed["sac"]]
+    rows = {
+        "PPO here, seconds": ours,
+        "PPO in Stable-Baselines3, seconds": peer,
+        "PPO in Stable-Baselines3, score": [run["score"] for run in timed["sb3"]],
+        "SAC, steps to the goal": [run["steps"] for run in timed["sac"]],
+        "SAC, seconds to the goal": to_score,
+    }
+    times = "| | Median | Seeds 0 to 4 |\n|---|--:|---|\n" + "".join(
+        f"| {label} | **{_number(median(each))}** | {_all(each)} |\n"
+        for label, each in rows.items()
+    )
+    ratios = [theirs / mine for mine, theirs in zip(ours, peer, strict=True)]
+    _draw(scripts, plot)
+    return {
+        "scores": scores,
+        "wall_times": times,
+        "ppo_ratio": f"{median(ratios):.2f} (from {min(ratios):.2f} to {max(ratios):.2f})",
+        "scores_machine": results["machine"],
+    }
+
+
+def _number(value):
+    return f"{value:,.0f}".replace("-", "−")
+
+
+def _all(values):
+    return " · ".join(map(_number, values))
+
+
+def _draw(scripts, file):
+    figure = Figure(figsize=(7.5, 5), layout="constrained")
+    for axes, (name, title) in zip(figure.subplots(2, 2).flat, TITLES.items(), strict=True):
+        for run in scripts[name]["runs"]:
+            steps, returns = zip(*run["curve"], strict=True)
+            axes.plot([step / 1000 for step in steps], returns, linewidth=0.8)
+        axes.axhline(scripts[name]["goal"], color="gray", linestyle="--")
+        axes.set(title=title)
+    figure.supxlabel("thousands of environment steps")
+    figure.supylabel("return")
+    file.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(file)

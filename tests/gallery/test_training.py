@@ -1,0 +1,90 @@
+"""The training scripts, on runs that are too short to learn. `make docs` checks that they learn."""
+
+import json
+import sys
+from pathlib import Path
+from statistics import median
+
+import matplotlib.pyplot as plt
+import pytest
+import torch
+
+from docs import learning
+from tools.scores.runs import digest
+
+ROOT = Path(__file__).parents[2]
+SCRIPTS = ROOT / "gallery" / "training"
+# Enough steps for some updates. Ray's script is too slow to start, and runs only in the build.
+BRIEF = {
+    "ppo_cartpole": 256,
+    "dqn_cartpole": 1024,
+    "sac_pendulum": 150,
+    "td3_pendulum": 1000,
+    "recurrent_memory": 1280,
+    "iql_offline": 1,
+    "qmix_plates": 1536,
+    "mppi_pendulum": 0,  # one round is enough for it to learn
+    "resume": 300,
+}
+PUBLISHED = json.loads((ROOT / "docs/results/training/scores.json").read_text())["scripts"]
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Runs a script's text in an empty folder, and returns its names and its output."""
+
+    def run(name, *options, package="torchrl_modules_ref"):
+        text = (SCRIPTS / f"{name}.py").read_text(encoding="utf-8")
+        text = text.replace("from torchrl_modules_ref.", f"from {package}.")
+        monkeypatch.setattr(sys, "argv", [name, f"--steps={BRIEF[name]}", "--episodes=2", *options])
+        exec(compile(text, name, "exec"), names := {"__name__": "__main__"})
+        return names, capsys.readouterr()
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("TQDM_DISABLE", raising=False)
+    monkeypatch.setattr(plt, "show", lambda: None)
+    plt.switch_backend("agg")
+    yield run
+    plt.close("all")
+    torch.set_flush_denormal(False)
+
+
+def test_the_build_checks_every_script():
+    assert {file.stem for file in SCRIPTS.glob("*.py")} == set(learning.RUNS) == {*BRIEF, "ray_ppo"}
+
+
+@pytest.mark.parametrize("name", BRIEF)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_script_runs_alone_and_too_short_a_run_would_fail_the_build(run, name, device):
+    _, (out, progress) = run(name, f"--device={device}", "--seed=3")
+    assert "[00:0" in progress
+    assert plt.gca().lines
+    faults = learning.faults(name, out)
+    assert faults
+    assert not any("missing" in fault or "differ" in fault for fault in faults)
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_script_trains_on_torchrl_with_only_its_imports_changed(run, name):
+    names, (out, _) = run(name, package="torchrl")
+    assert type(names["loss"]).__module__.startswith("torchrl.")
+    weights = list(names["loss"].parameters())
+    assert all(weight in names["optimizer"].state for weight in weights)
+    assert all(weight.isfinite().all() for weight in weights)
+    assert "Mean return" in out
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_the_published_scores_are_of_this_code_and_meet_their_goal(name):
+    script = PUBLISHED[name]
+    assert script["digest"] == digest(name), "The script has changed. Run `make scores`."
+    assert len(script["runs"]) == 5
+    assert median(run["score"] for run in script["runs"]) >= script["goal"]
+
+
+def test_a_page_without_its_figure_stops_the_build():
+    with pytest.raises(RuntimeError, match="'Mean return' is missing"):
+        learning.check_page(None, "gallery/training/ray_ppo", ['print(f"Mean return: {x}")'])
+    page = ["Text\n\n.. GENERATED FROM\n\n    Mean return: 400.0\n"]
+    learning.check_page(None, "gallery/training/ray_ppo", page)
+    assert "python ray_ppo.py --steps" in page[0]

@@ -1,0 +1,32 @@
+"""With no extra installed, the package imports, and each optional feature names its extra."""
+
+import subprocess
+import sys
+
+OPTIONAL = "ale_py chess dm_control gymnasium matplotlib ray scipy torchrl transformers"
+FEATURES = {
+    "envs.GymEnv('CartPole-v1')": "gym",
+    "envs.GymWrapper(object())": "gym",
+    "envs.ChessEnv()": "chess",
+    "envs.DMControlEnv('cheetah', 'run')": "dm-control",
+    "envs.Tokenizer(['x'], ['y'], tokenizer='a-name')": "transformers",
+    "distributed.RayCollector(envs.PendulumEnv, frames_per_batch=1)": "ray",
+    "bench.plot_rows([], '')": "gallery",
+}
+SCRIPT = f"""
+import sys
+sys.modules.update(dict.fromkeys({OPTIONAL!r}.split()))
+from torchrl_modules_ref import _examples, bench, envs
+from torchrl_modules_ref.collectors import distributed
+list(_examples.modules())
+for feature in sys.argv[1:]:
+    try:
+        eval(feature)
+    except ModuleNotFoundError as error:
+        print(str(error).split()[-1])
+"""
+
+
+def test_each_feature_names_its_extra():
+    out = subprocess.check_output([sys.executable, "-c", SCRIPT, *FEATURES], text=True)
+    assert out.split() == [f'".[{extra}]"' for extra in FEATURES.values()]
