@@ -15,7 +15,9 @@ FEATURES = {
 }
 SCRIPT = f"""
 import sys
-sys.modules.update(dict.fromkeys({OPTIONAL!r}.split()))
+from importlib.machinery import PathFinder
+find, hidden = PathFinder.find_spec, {OPTIONAL!r}.split()
+PathFinder.find_spec = lambda name, *rest: None if name in hidden else find(name, *rest)
 from torchrl_modules_ref import _examples, bench, envs
 from torchrl_modules_ref.collectors import distributed
 list(_examples.modules())

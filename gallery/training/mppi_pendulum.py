@@ -4,7 +4,7 @@ Planning in a learnt model with MPPI
 
 SAC needs thousands of steps to swing this pendulum up. Can a model do with fewer? This agent has no
 policy to train. It learns what a torque does, and at each step it tries out plans in that model, by
-model-predictive path integral control (Williams et al., 2017).
+model-predictive path integral control.
 """
 
 import argparse
