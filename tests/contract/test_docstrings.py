@@ -2,6 +2,7 @@ import doctest
 import math
 
 import pytest
+import torch
 
 from tests.contract import rules
 from torchrl_modules_ref import _examples
@@ -14,6 +15,15 @@ SKIPPING = ("doctest-skip", "__doctest_skip__")
 @pytest.mark.parametrize("name", PUBLIC)
 def test_public_name_keeps_the_contract(name):
     assert rules.breaches(name, *PUBLIC[name], PAGES) == []
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_the_examples_of_methods_pass_in_an_empty_namespace(seed):
+    torch.manual_seed(seed)
+    found = _examples.docstring_examples()
+    report = _examples.run(x for x in found if x[0].name.split(".")[-2] in PUBLIC)
+    assert report.passed
+    assert report.failed == {}
 
 
 def test_api_pages_list_only_public_names():
