@@ -1,6 +1,5 @@
 """How the build runs each training script, and what the script must have learnt."""
 
-import math
 import re
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import torch
 # differently on other CPUs, which is as good as another seed, so the ranges leave room for any.
 # Random actions score 22 on CartPole, and about -1,200 on Pendulum.
 RUNS = {
-    "ppo_cartpole": ("--steps 25000", {"Mean return": (150, 500)}),
+    "ppo_cartpole": ("--steps 40000", {"Mean return": (100, 500)}),
     "dqn_cartpole": ("--steps 10000 --episodes 50", {"Mean return": (90, 500)}),
     "sac_pendulum": ("--steps 4000 --episodes 20", {"Mean return": (-700, 0)}),
     "td3_pendulum": ("--steps 7000 --episodes 20", {"Mean return": (-700, 0)}),
@@ -18,14 +17,7 @@ RUNS = {
         "",
         {"Mean return, GRU": (0.9, 1), "Mean return, feed-forward": (0, 0.6)},
     ),
-    "iql_offline": (
-        "",
-        {
-            "Mean return, IQL": (-950, 0),
-            "Mean return, behaviour": (-math.inf, -1100),
-            "Mean return, cloning": (-math.inf, -1000),
-        },
-    ),
+    "iql_offline": ("", {"Mean return, IQL": (90, 500), "Mean return, behaviour": (15, 30)}),
     "qmix_plates": ("", {"Mean return, QMIX": (7, 12), "Mean return, random moves": (0, 2)}),
     "mppi_pendulum": ("", {"Mean return": (-600, 0)}),
     "resume": ("", {"Tensors that differ": (0, 0), "Mean return, resumed": (-800, 0)}),

@@ -2,7 +2,7 @@
 Learning offline from random play
 =================================
 
-Can an agent that never touches the pendulum do better than the behaviour in its data? Here that
+Can an agent that never touches the cart do better than the behaviour in its data? Here that
 behaviour is random. Implicit Q-learning (Kostrikov et al., 2022) finds the steps that turned out well,
 joins them across episodes, and imitates only those. The control clones every step.
 """
@@ -18,13 +18,13 @@ from tqdm import trange
 
 from torchrl_modules_ref.data import LazyTensorStorage, TensorDictReplayBuffer
 from torchrl_modules_ref.envs import GymEnv, SerialEnv, set_exploration_type
-from torchrl_modules_ref.modules import MLP, IndependentNormal, ProbabilisticActor, ValueOperator
-from torchrl_modules_ref.objectives import BCLoss, IQLLoss, SoftUpdate
+from torchrl_modules_ref.modules import MLP, ProbabilisticActor, ValueOperator
+from torchrl_modules_ref.objectives import BCLoss, DiscreteIQLLoss, SoftUpdate
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--device", default="cpu")
-parser.add_argument("--steps", type=int, default=2_400, help="updates to train for")
+parser.add_argument("--steps", type=int, default=1_500, help="updates to train for")
 parser.add_argument("--episodes", type=int, default=50, help="episodes to evaluate on")
 args = parser.parse_args([] if "ipykernel" in sys.modules else None)
 torch.manual_seed(args.seed)
@@ -33,18 +33,18 @@ torch.set_num_threads(1)
 # %%
 # The data
 # --------
-# These 200 episodes of random torques are all that the agents will ever see. Their rewards are scaled
-# down, so that the values stay near 1.
+# These 20,000 steps of random pushes on CartPole are all that the agents will ever see. Their rewards
+# are scaled down, so that the values stay near 1.
 
 
 def make_envs(count, seed):
-    envs = SerialEnv(count, lambda: GymEnv("Pendulum-v1", device=args.device))
+    envs = SerialEnv(count, lambda: GymEnv("CartPole-v1", categorical_action_encoding=True))
     envs.set_seed(seed)
-    return envs
+    return envs.to(args.device)
 
 
-played = make_envs(200, args.seed).rollout(200)
-behaviour = played["next", "reward"].sum().item() / len(played)
+played = make_envs(10, args.seed).rollout(2_000, break_when_any_done=False)
+behaviour = played["next", "reward"].sum().item() / played["next", "done"].sum().item()
 played["next", "reward"] = played["next", "reward"] / 10
 
 storage = LazyTensorStorage(played.numel(), device=args.device)
@@ -54,25 +54,25 @@ buffer.extend(played.reshape(-1))
 # %%
 # The agents
 # ----------
-# With an expectile of 0.9, :math:`V(s)` is the value of the better stored actions, and not their mean.
+# With an expectile of 0.8, :math:`V(s)` is the value of the better stored actions, and not their mean.
 # The temperature says how much more the actor imitates those. The clone starts as its copy.
 
 
-def network(inputs):
-    return MLP(inputs, 1, num_cells=[64, 64], activation_class=torch.nn.ReLU, device=args.device)
+def network(outputs):
+    return MLP(4, outputs, num_cells=[64, 64], activation_class=torch.nn.ReLU, device=args.device)
 
 
 actor = ProbabilisticActor(
-    TensorDictModule(network(3), ["observation"], ["loc"]),
-    in_keys=["loc"],
-    distribution_class=IndependentNormal,
-    distribution_kwargs={"scale": 1.0},
+    TensorDictModule(network(2), ["observation"], ["logits"]),
+    in_keys=["logits"],
+    distribution_class=torch.distributions.Categorical,
 )
 clone = copy.deepcopy(actor)
-critic, value = ValueOperator(network(4), ["observation", "action"]), ValueOperator(network(3))
+critic = TensorDictModule(network(2), ["observation"], ["state_action_value"])
+value = ValueOperator(network(1))
 
-loss = IQLLoss(actor, critic, value, loss_function="l2", expectile=0.9, temperature=30.0)
-loss.make_value_estimator(gamma=0.97)
+loss = DiscreteIQLLoss(actor, critic, value, loss_function="l2", expectile=0.8, temperature=10.0)
+loss.make_value_estimator(gamma=0.98)
 cloning, updater = BCLoss(clone), SoftUpdate(loss, tau=0.1)
 optimizer = torch.optim.Adam([*loss.parameters(), *cloning.parameters()], 3e-3, fused=True)
 schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps)
@@ -91,7 +91,8 @@ def mean_return(policy, seed):
     # Seeding an environment seeds torch too, and training must not notice.
     with torch.no_grad(), torch.random.fork_rng(), set_exploration_type("deterministic"):
         test_envs.set_seed(seed)
-        return test_envs.rollout(200, policy)["next", "reward"].sum().item() / args.episodes
+        episodes = test_envs.rollout(500, policy, break_when_all_done=True)
+    return episodes["next", "reward"].sum().item() / args.episodes
 
 
 for update in trange(1, args.steps + 1, unit="update"):
@@ -102,14 +103,16 @@ for update in trange(1, args.steps + 1, unit="update"):
     optimizer.zero_grad()
     schedule.step()
     updater.step()
-    if update % max(args.steps // 6, 1) == 0:
+    if update == args.steps or (update >= 32 and update.bit_count() == 1):  # powers of two
         for name, policy in policies.items():
             curves[name][update] = mean_return(policy, args.seed + 1_000)
 
 # %%
 # The result
 # ----------
-# Cloning random torques gives their mean, which is no torque at all.
+# The clone has nothing to go by, so its likeliest action follows the noise in the data. IQL's curve
+# may peak early and settle lower. Finding that peak takes new episodes, which an offline learner does
+# not have, so the score is that of the last weights.
 
 print(f"Mean return, behaviour: {behaviour:.1f}")
 _, axes = plt.subplots(figsize=(7, 3.5), layout="constrained")
