@@ -77,7 +77,7 @@ actor = ProbabilisticActor(
     return_log_prob=True,
 )
 critic = ValueOperator(network(1, 1.0))
-advantage = GAE(gamma=0.98, lmbda=0.8, value_network=critic, device=args.device)
+advantage = GAE(gamma=0.98, lmbda=0.8, value_network=critic, average_gae=True, device=args.device)
 loss = ClipPPOLoss(
     actor,
     critic,
@@ -85,7 +85,6 @@ loss = ClipPPOLoss(
     entropy_bonus=False,
     critic_coeff=0.5,
     loss_critic_type="l2",
-    normalize_advantage=True,
     log_explained_variance=False,
 )
 weights = list(loss.parameters())
@@ -95,8 +94,10 @@ optimizer = torch.optim.Adam(weights, RATE, eps=1e-5, fused=True)
 # Training
 # --------
 # A batch has the shape ``[8, 32]``, and the advantages are computed along its time dimension. It is
-# small enough to use whole, twenty times. The rate and the clip both fall to zero over the run.
+# small enough to use whole, twenty times, so ``average_gae`` can standardise the advantages once for all
+# of those. The rate and the clip both fall to zero over the run.
 
+NEEDED = "observation", "action", "action_log_prob", "advantage", "value_target"
 collector = Collector(envs, actor, frames_per_batch=BATCH, total_frames=args.steps)
 progress, frames, curve, start = tqdm(total=args.steps, unit="step"), 0, {}, time.perf_counter()
 
@@ -107,7 +108,7 @@ for steps in collector:
     loss.clip_epsilon.fill_(CLIP * left)
 
     with torch.no_grad():
-        batch = advantage(steps).reshape(-1)
+        batch = advantage(steps).select(*NEEDED).reshape(-1)
     for _ in range(EPOCHS):
         terms = loss(batch)
         (terms["loss_objective"] + terms["loss_critic"]).backward()
