@@ -15,7 +15,7 @@ bench: $(TOX)
 		$(if $(ONLY),--only "$(ONLY)" --update,--force)
 
 scores: $(TOX)
-	$(TOX) run -e scores
+	$(TOX) run -e scores -- $(if $(ONLY),--only $(ONLY))
 
 $(TOX):
 	$(PYTHON) -m venv .venv

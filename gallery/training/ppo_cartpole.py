@@ -13,7 +13,6 @@ import time
 
 import matplotlib.pyplot as plt
 import torch
-from tensordict.nn import TensorDictModule
 from tqdm import tqdm
 
 from torchrl_modules_ref.collectors import Collector
@@ -25,7 +24,13 @@ from torchrl_modules_ref.envs import (
     TransformedEnv,
     set_exploration_type,
 )
-from torchrl_modules_ref.modules import MLP, ProbabilisticActor, ValueOperator
+from torchrl_modules_ref.modules import (
+    MLP,
+    OneHotCategorical,
+    ProbabilisticActor,
+    SafeModule,
+    ValueOperator,
+)
 from torchrl_modules_ref.objectives import ClipPPOLoss
 from torchrl_modules_ref.objectives.value import GAE
 
@@ -45,7 +50,7 @@ torch.set_num_threads(1)
 
 
 def make_envs(count, seed):
-    envs = SerialEnv(count, lambda: GymEnv("CartPole-v1", categorical_action_encoding=True))
+    envs = SerialEnv(count, lambda: GymEnv("CartPole-v1"))
     envs.set_seed(seed)
     return envs.to(args.device)
 
@@ -70,10 +75,9 @@ def network(outputs, last_gain):
 
 
 actor = ProbabilisticActor(
-    TensorDictModule(network(2, 0.01), ["observation"], ["logits"]),
+    SafeModule(network(2, 0.01), ["observation"], ["logits"]),
     in_keys=["logits"],
-    distribution_class=torch.distributions.Categorical,
-    distribution_kwargs={"validate_args": False},
+    distribution_class=OneHotCategorical,
     return_log_prob=True,
 )
 critic = ValueOperator(network(1, 1.0))

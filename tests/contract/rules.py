@@ -13,6 +13,9 @@ import torch
 from torchrl_modules_ref import _examples
 
 API_PAGES = Path(__file__).parents[2] / "docs" / "api"
+# Their workers take many seconds to start, so these examples run only twice: under doctest with one
+# seed, and under the wheel's `verify`, with another and in an empty namespace.
+START_PROCESSES = ("ParallelEnv", "MultiSyncCollector", "MultiAsyncCollector", "RayCollector")
 
 
 def public_names():
@@ -114,7 +117,8 @@ def _of_example(name, docstring):
         yield "prints a TensorDict"
     if not any(name.removeprefix("vec_") in example.source for example in examples):
         yield "example does not use the name"
-    for seed in (1, 2):  # so that an output cannot depend on the random stream
+    # Two seeds, so that an output cannot depend on the random stream.
+    for seed in () if name in START_PROCESSES else (1, 2):
         torch.manual_seed(seed), np.random.seed(seed), random.seed(seed)
         failure = _examples.failure_of(parser.get_doctest(docstring, {}, name, None, 0))
         if failure:

@@ -177,7 +177,8 @@ def pendulum(steps=3):
 
 
 def make_env(batched):
-    return batched(2, [pendulum, lambda: pendulum(5)]) if batched else pendulum()
+    options = {"mp_start_method": "fork"} if batched is ParallelEnv else {}  # it starts at once
+    return batched(2, [pendulum, lambda: pendulum(5)], **options) if batched else pendulum()
 
 
 def angle():

@@ -60,11 +60,25 @@ def put(tensordict: TensorDictBase, key: NestedKey, value: Any) -> None:
     if (
         type(key) is str
         and type(tensordict) is TensorDict
-        and not (tensordict._is_locked or tensordict._device or tensordict._td_dim_names)
+        and not (tensordict._is_locked or tensordict._td_dim_names)
+        and (tensordict._device is None or _is_on(value, tensordict._device))
     ):
         tensordict._tensordict[key] = value
     else:
         tensordict.set(key, value)
+
+
+def moved(tensordict: TensorDictBase, device: torch.device) -> TensorDictBase:
+    """Does what ``to`` does, with less overhead where the entries are there already."""
+    if type(tensordict) is TensorDict and not tensordict._td_dim_names:
+        values = tensordict._tensordict
+        if all(_is_on(x, device) for x in values.values()):
+            return wrap(values, tensordict.batch_size, device)
+    return tensordict.to(device)
+
+
+def _is_on(value: Any, device: torch.device) -> bool:
+    return type(value) in (Tensor, TensorDict) and value.device == device
 
 
 def store(tensordict: TensorDictBase, key: NestedKey, value: Tensor) -> None:

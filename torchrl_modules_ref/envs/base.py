@@ -8,7 +8,7 @@ import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 
 from torchrl_modules_ref._core.checks import require
-from torchrl_modules_ref._core.entries import choose, entries, put, wrap
+from torchrl_modules_ref._core.entries import choose, entries, moved, put, wrap
 from torchrl_modules_ref.data.specs.base import Device, Shape, as_device
 from torchrl_modules_ref.envs.layout import Layout
 from torchrl_modules_ref.envs.mdp import NOTHING, advance
@@ -358,7 +358,7 @@ class EnvBase(HasSpecs):
                 out.batch_size = batch
             layout.shape_signals(out)
         if self._device is not None and out.device != self._device:
-            out = out.to(self._device)
+            out = moved(out, self._device)
         layout.complete_flags(out)
         if self.run_type_checks:
             for part in OUTPUTS:

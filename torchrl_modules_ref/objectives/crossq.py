@@ -103,6 +103,15 @@ class CrossQLoss(TemperedLoss):
         >>> torch.autograd.grad(out["loss_qvalue"], norm.bias), out["entropy"], out["log_prob"]
         ((tensor([-5.2500]),), tensor(3.), tensor([-3.]))
 
+        Of two critics, :math:`Q = a` and :math:`Q = 3a`, the lower one gives the target.
+
+        >>> both = [ValueOperator(lambda a, k=k: k * a, ["action"]) for k in (1, 3)]
+        >>> loss = CrossQLoss(actor, both, alpha_init=0.5, loss_function="l2")
+        >>> y = 1 + 0.25 * (4 + 0.5 * 3)
+        >>> out = loss.make_value_estimator(gamma=0.25)(data)
+        >>> out["loss_qvalue"].item(), (2 - y) ** 2 + (6 - y) ** 2
+        (13.28125, 13.28125)
+
         The automatic target entropy is minus the size of an action.
 
         >>> from torchrl_modules_ref.data import Unbounded

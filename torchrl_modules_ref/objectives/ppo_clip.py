@@ -100,21 +100,24 @@ class ClipPPOLoss(PPOLoss):
             below, above = self.clip_epsilon_low, self.clip_epsilon_high
         low, high = (-below).clamp(min=-1).log1p(), above.log1p()
         moved = scores.moved
+        over, under = moved > high, moved < low
         # The minimum is the clip on one side. Done before the exponential, it cannot overflow.
-        kept = torch.where(scores.advantage >= 0, moved.clamp(max=high), moved.clamp(min=low))
+        stopped = torch.where(scores.advantage >= 0, over, under)
+        kept = torch.where(stopped, moved.detach().clamp(low, high), moved)
         if moved is not scores.log_ratio:
             kept = kept + (scores.log_ratio - moved).detach()
-        with torch.no_grad():
-            mask, ratio = self._mask(moved, steps), scores.log_ratio.exp()
-            outside = ((moved < low) | (moved > high)).to(moved.dtype)
-            logs = scores.log_ratio if mask is None else scores.log_ratio.where(mask, -torch.inf)
-            largest = logs.max()
-            scaled = (logs - largest.nan_to_num()).exp()
-            mean, mean_square = (reduce(x, "mean", mask, None) for x in (scaled, scaled * scaled))
-            figures = {
-                "clip_fraction": reduce(outside, "mean", mask, None),
-                "ESS": mean * mean / mean_square.clamp(min=1e-30),
-                "max_ratio": largest.exp(),
-                "mean_ratio": reduce(ratio, "mean", mask, None),
-            }
+        mask, logs = self._mask(moved, steps), scores.log_ratio.detach()
+        logs = logs if mask is None else logs.where(mask, -torch.inf)
+        largest = logs.max()
+        scaled, max_ratio = (logs - largest.nan_to_num()).exp(), largest.exp()
+        outside, mean, mean_square = (
+            reduce(x, "mean", mask, None)
+            for x in ((over | under).to(moved.dtype), scaled, scaled * scaled)
+        )
+        figures = {
+            "clip_fraction": outside,
+            "ESS": mean * mean / mean_square.clamp(min=1e-30),
+            "max_ratio": max_ratio,
+            "mean_ratio": mean * max_ratio,
+        }
         return kept.exp() * scores.advantage, figures

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from torchrl_modules_ref._core.checks import require
 from torchrl_modules_ref._core.dispatching import dispatched
+from torchrl_modules_ref._core.entries import store
 from torchrl_modules_ref._core.keys import as_keys, key_path
 from torchrl_modules_ref.data import Bounded, Composite, TensorSpec
 from torchrl_modules_ref.modules.distributions.base import ActionDistribution
@@ -123,14 +124,20 @@ class SafeProbabilisticModule(WithSpecs, ProbabilisticTensorDictModule):
             value = dist.rsample() if dist.has_rsample else dist.sample()
         else:
             value = self._dist_sample(dist, mode)
-        data.set(keys[0], value)
-        return data.set(self.log_prob_key, dist.log_prob(value)) if self.return_log_prob else data
+        store(data, keys[0], value)
+        if self.return_log_prob:
+            store(data, self.log_prob_key, dist.log_prob(value))
+        return data
 
     def _is_plain(self) -> bool:
         kind: Any = self.distribution_class
-        ours = isinstance(kind, type) and issubclass(kind, ActionDistribution)
+        # Another class may draw tensordicts, or score its own draws, as tensordict allows.
+        known = isinstance(kind, type) and (
+            issubclass(kind, ActionDistribution)
+            or kind.__module__.startswith("torch.distributions.")
+        )
         options = self.num_samples, self._generator, self._generator_key
-        return ours and not self.safe and options == (None, None, None)
+        return known and not self.safe and options == (None, None, None)
 
     @dispatched
     def _forward(
