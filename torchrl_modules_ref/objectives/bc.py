@@ -58,6 +58,12 @@ class BCLoss(LossModule):
         >>> loss = BCLoss(Actor(torch.nn.Identity()), loss_function="cross_entropy")
         >>> loss(data.set("action", expert))["loss_bc"]  # 0.25 * 1.3133 + 0.75 * 0.3133
         tensor(0.5633)
+
+        Like every loss, it also takes plain tensors, named after its ``in_keys``.
+
+        >>> loss = BCLoss(Actor(torch.nn.Identity()))
+        >>> loss(observation=torch.tensor([[1.0, 2.0]]), action=torch.tensor([[2.0, 5.0]]))
+        tensor(5.)
     """
 
     default_keys = Keys(action="action", pad_mask=None)

@@ -147,7 +147,7 @@ class PPOLoss(PolicyGradient, LossModule):
 
         Examples:
             The advantages 1, 4 and 7 become −1, 0 and 1. The last ratio, 1.5, is capped at 1.25, and
-            keeps the gradient of its log-probability, which is (−1/4, 1/12).
+            keeps the gradient of its log-probability, which is (−1/4, 1/12). The first's is (3/4, −1/4).
 
             >>> import torch
             >>> from tensordict import TensorDict
@@ -164,8 +164,8 @@ class PPOLoss(PolicyGradient, LossModule):
             >>> round(term.item(), 4), -(0.5 * -1 + 1.25 * 1) / 3
             (-0.25, -0.25)
             >>> term.backward()
-            >>> odds.grad[2] / (-1.25 / 3), advantage.grad
-            (tensor([-0.2500,  0.0833]), None)
+            >>> odds.grad[2] / (-1.25 / 3), odds.grad[0] / (0.5 / 3), advantage.grad
+            (tensor([-0.2500,  0.0833]), tensor([ 0.7500, -0.2500]), None)
         """
         steps, policy, log_prob = self._scored(tensordict)
         key = self.tensor_keys.sample_log_prob

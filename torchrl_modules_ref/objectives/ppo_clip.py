@@ -62,6 +62,13 @@ class ClipPPOLoss(PPOLoss):
         >>> out = ClipPPOLoss(actor, clip_epsilon=0.25, delay_actor=True)(data)
         >>> round(out["loss_objective"].item(), 4), -(1.5 * 4 + 0.5 * 2 + 0.5 * -2) / 3
         (-2.0, -2.0)
+
+        Here the first ratio is capped within the clip, and the last step is padding.
+
+        >>> data["collector", "mask"] = [True, True, False]
+        >>> out = ClipPPOLoss(actor, clip_epsilon=0.75, max_importance_ratio=1.25)(data)
+        >>> round(out["loss_objective"].item(), 4), -(1.25 * 4 + 0.5 * 2) / 2, out["max_ratio"]
+        (-3.0, -3.0, tensor(1.2500))
     """
 
     clip_epsilon: Tensor

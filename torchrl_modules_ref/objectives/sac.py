@@ -104,6 +104,14 @@ class SACLoss(TemperedLoss):
         >>> resumed = SACLoss(actor, critics)
         >>> resumed.load_state_dict(loss.state_dict()), resumed.alpha, resumed.target_entropy
         (<All keys matched successfully>, tensor(0.5000), tensor(-1.))
+
+        α's loss never reaches the actor, and α stays within any limit that it is given.
+
+        >>> log_prob = torch.tensor(-3.0, requires_grad=True)
+        >>> torch.autograd.grad(loss.alpha_loss(log_prob), log_prob, allow_unused=True)
+        (None,)
+        >>> [SACLoss(actor, critics, alpha_init=x, max_alpha=2).alpha for x in (0.5, 4)]
+        [tensor(0.5000), tensor(2.)]
     """
 
     default_keys = SAC_KEYS

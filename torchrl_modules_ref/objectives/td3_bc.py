@@ -47,30 +47,30 @@ class TD3BCLoss(TD3Loss):
         (``[*batch]``). Also returns the mean squared distance ``"bc_loss"``, and λ as ``"lmbd"``.
 
     Examples:
-        Here :math:`\mu(s) = 2 s` and :math:`Q_1(s, a) = s - a`, so the values are −1 and −3.
+        Here :math:`\mu(s) = (2 s, s)` and :math:`Q_1(s, a) = s - a_1`, so the values are −1 and −3.
 
         >>> import torch
         >>> from tensordict import TensorDict
         >>> from torchrl_modules_ref.modules import Actor, ValueOperator
         >>> from torchrl_modules_ref.objectives import TD3BCLoss
-        >>> network = torch.nn.Linear(1, 1, bias=False)
-        >>> network.weight.data = torch.tensor([[2.0]])
-        >>> critic = ValueOperator(torch.sub, ["observation", "action"])
+        >>> network = torch.nn.Linear(1, 2, bias=False)
+        >>> network.weight.data = torch.tensor([[2.0], [1.0]])
+        >>> critic = ValueOperator(lambda s, a: s - a[:, :1], ["observation", "action"])
         >>> loss = TD3BCLoss(Actor(network), critic, bounds=(-9, 9), alpha=3)
-        >>> data = TensorDict(observation=[[1.0], [3.0]], action=[[5.0], [4.0]], batch_size=[2])
+        >>> data = TensorDict(observation=[[1.0], [3.0]], action=[[5.0, 2], [4, 0]], batch_size=[2])
         >>> value, figures = loss.actor_loss(data)
-        >>> figures["lmbd"].item(), figures["bc_loss"].item(), ((2 - 5) ** 2 + (6 - 4) ** 2) / 2
-        (1.5, 6.5, 6.5)
-        >>> figures["state_action_value_actor"]
-        tensor([-1., -3.])
-        >>> value.item(), -1.5 * (-1 - 3) / 2 + 6.5
-        (9.5, 9.5)
+        >>> figures["bc_loss"].item(), ((2 - 5) ** 2 + (1 - 2) ** 2 + (6 - 4) ** 2 + 3**2) / 4
+        (5.75, 5.75)
+        >>> figures["state_action_value_actor"], figures["lmbd"]
+        (tensor([-1., -3.]), tensor(1.5000))
+        >>> value.item(), -1.5 * (-1 - 3) / 2 + 5.75
+        (8.75, 8.75)
 
         If λ had a gradient, the first term would be the constant 3, and teach nothing.
 
         >>> value.backward()
-        >>> network.weight.grad.item(), 1.5 * (1 + 3) / 2 + (2 - 5) * 1 + (6 - 4) * 3
-        (6.0, 6.0)
+        >>> network.weight.grad[0].item(), 1.5 * (1 + 3) / 2 + ((2 - 5) * 1 + (6 - 4) * 3) / 2
+        (4.5, 4.5)
     """
 
     def __init__(

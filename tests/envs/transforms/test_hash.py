@@ -193,7 +193,8 @@ def test_tables_of_workers_reach_the_parent(kind):
     def make():
         return ChessEnv(include_fen=True).append_transform(Hash("fen", "h", repertoire={}))
 
-    env, parent, other = kind(2, make), Hash("fen", "h"), kind(2, make)
+    at_once = {"mp_start_method": "fork"} if kind is ParallelEnv else {}
+    env, parent, other = kind(2, make), Hash("fen", "h"), kind(2, make, **at_once)
     try:
         steps = env.rollout(4)
         parent.update_repertoire(env)
