@@ -26,7 +26,8 @@ BRIEF = {
     "mppi_pendulum": 0,  # one round is enough for it to learn
     "resume": 300,
 }
-PUBLISHED = json.loads((ROOT / "docs/results/training/scores.json").read_text())["scripts"]
+RESULTS = json.loads((ROOT / "docs/results/training/scores.json").read_text())
+PUBLISHED = RESULTS["scripts"]
 
 
 @pytest.fixture
@@ -80,6 +81,12 @@ def test_the_published_scores_are_of_this_code_and_meet_their_goal(name):
     assert script["digest"] == digest(name), "The script has changed. Run `make scores`."
     assert len(script["runs"]) == 5
     assert median(run["score"] for run in script["runs"]) >= script["goal"]
+
+
+def test_the_readme_has_the_published_lead_over_stable_baselines3():
+    pairs = zip(PUBLISHED["ppo_cartpole"]["runs"], RESULTS["timed"]["sb3"], strict=True)
+    ratio = median(theirs["seconds"] / ours["seconds"] for ours, theirs in pairs)
+    assert f"PPO trains {ratio:.1f} times as fast" in (ROOT / "README.md").read_text("utf-8")
 
 
 def test_a_page_without_its_figure_stops_the_build():
