@@ -268,3 +268,12 @@ def test_done_after_reset_must_be_allowed():
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call(InPlace())
+
+
+def test_naming_the_cpu_changes_only_the_steps_device():
+    steps = []
+    for device in (None, "cpu"):
+        (env := SerialEnv(2, lambda: GymEnv("CartPole-v1"), device=device)).set_seed(0)
+        steps.append(env.rollout(40, break_when_any_done=False))
+    assert steps[1].device == steps[1]["next"].device == torch.device("cpu")
+    assert_same(*steps)

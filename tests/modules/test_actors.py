@@ -3,7 +3,12 @@ import threading
 import pytest
 import torch
 from tensordict import TensorDict
-from tensordict.nn import CompositeDistribution, TensorDictModule, set_skip_existing
+from tensordict.nn import (
+    CompositeDistribution,
+    ProbabilisticTensorDictModule,
+    TensorDictModule,
+    set_skip_existing,
+)
 from torch import distributions, nn
 from torch.testing import assert_close
 
@@ -37,6 +42,30 @@ def test_the_short_way_gives_what_tensordicts_module_does(network, inplace):
         cls(network, *keys, inplace=inplace) for cls in (m.SafeModule, TensorDictModule)
     )
     assert_same(ours(data.clone()), theirs(data.clone()))
+
+
+@pytest.mark.parametrize("mode", ["random", "deterministic", "mode"])
+@pytest.mark.parametrize(
+    ("kind", "names"),
+    [(distributions.Categorical, ["logits"]), (distributions.Normal, ["loc", "scale"])],
+)
+def test_the_short_way_draws_from_torchs_distributions_as_tensordict_does(kind, names, mode):
+    data = TensorDict({name: torch.rand(9, 3, requires_grad=True) for name in names}, [9])
+    outs = []
+    for cls in (m.SafeProbabilisticModule, ProbabilisticTensorDictModule):
+        torch.manual_seed(1)
+        with set_exploration_type(mode):
+            outs.append(
+                cls(names, ["a"], distribution_class=kind, return_log_prob=True)(data.copy())
+            )
+    assert_same(*outs)
+    assert outs[0]["a"].requires_grad == outs[1]["a"].requires_grad
+
+
+@pytest.mark.parametrize("made_on", ["cpu", "meta"])
+def test_an_output_goes_to_the_tensordicts_device(made_on):
+    module = m.SafeModule(lambda: torch.ones(2, device=made_on), [], ["y"])
+    assert module(TensorDict(device="meta"))["y"].is_meta
 
 
 def test_tensordicts_ways_of_calling_work():
