@@ -8,8 +8,8 @@ from tensordict import NestedKey, TensorDictBase
 from tensordict.base import _is_leaf_nontensor
 from torch import Tensor
 
-from torchrl_modules_ref._core.entries import look_up
-from torchrl_modules_ref._core.tracing import is_readable
+from torchrl_modules_ref._core.compat.entries import look_up
+from torchrl_modules_ref._core.compat.tracing import is_readable
 
 
 def leaf_keys(tensordict: TensorDictBase) -> list[NestedKey]:

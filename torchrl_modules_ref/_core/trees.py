@@ -14,7 +14,7 @@ from tensordict.utils import is_non_tensor
 from torch import Tensor
 
 from torchrl_modules_ref._core.checks import leaf_keys
-from torchrl_modules_ref._core.entries import entries, from_objects, objects, wrap
+from torchrl_modules_ref._core.compat.entries import entries, from_objects, objects, wrap
 
 Node = tuple[Any, tuple[int, ...], Any]
 Path = tuple[Any, ...]

@@ -7,7 +7,7 @@ import torch
 from tensordict import TensorDictBase
 
 from torchrl_modules_ref._core.checks import check_choice, check_positive_int, check_timeout
-from torchrl_modules_ref._core.entries import stack
+from torchrl_modules_ref._core.compat.entries import stack
 from torchrl_modules_ref._core.workers import Workers
 from torchrl_modules_ref.collectors.base import BaseCollector
 from torchrl_modules_ref.collectors.fleet import Fleet

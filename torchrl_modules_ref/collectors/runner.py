@@ -12,7 +12,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
 from torchrl_modules_ref._core.checks import leaf_keys
-from torchrl_modules_ref._core.entries import entries, wrap_like
+from torchrl_modules_ref._core.compat.entries import entries, wrap_like
 from torchrl_modules_ref._core.keys import key_path, next_key
 from torchrl_modules_ref._core.modes import ExplorationType, set_exploration_type
 from torchrl_modules_ref._core.trees import from_plain, to_plain

@@ -5,7 +5,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from torchrl_modules_ref._core.entries import choose
+from torchrl_modules_ref._core.compat.entries import choose
 from torchrl_modules_ref._core.trees import put_together, take_apart
 from torchrl_modules_ref.collectors.runner import Collected
 

@@ -8,7 +8,7 @@ import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 
 from torchrl_modules_ref._core.checks import require
-from torchrl_modules_ref._core.entries import choose, entries, moved, put, wrap
+from torchrl_modules_ref._core.compat.entries import choose, entries, moved, put, wrap
 from torchrl_modules_ref.data.specs.base import Device, Shape, as_device
 from torchrl_modules_ref.envs.layout import Layout
 from torchrl_modules_ref.envs.mdp import NOTHING, advance

@@ -7,7 +7,14 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
 from torchrl_modules_ref._core.checks import require
-from torchrl_modules_ref._core.entries import any_true, choose, entries, key_tree, look_up, put
+from torchrl_modules_ref._core.compat.entries import (
+    any_true,
+    choose,
+    entries,
+    key_tree,
+    look_up,
+    put,
+)
 from torchrl_modules_ref._core.keys import as_key, key_path
 from torchrl_modules_ref.data import Categorical, Composite, NonTensor, OneHot
 

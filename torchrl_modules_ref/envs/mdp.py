@@ -7,7 +7,13 @@ from tensordict import LazyStackedTensorDict, NestedKey, TensorDictBase, lazy_st
 from torch import Tensor
 
 from torchrl_modules_ref._core.checks import require
-from torchrl_modules_ref._core.entries import KeyTree, entries, is_nested, key_tree, wrap_like
+from torchrl_modules_ref._core.compat.entries import (
+    KeyTree,
+    entries,
+    is_nested,
+    key_tree,
+    wrap_like,
+)
 
 NOTHING: KeyTree = {}
 

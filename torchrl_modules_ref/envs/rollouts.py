@@ -10,7 +10,7 @@ from tensordict.nn import TensorDictModule
 from torch import nn
 
 from torchrl_modules_ref._core.checks import check_positive_int
-from torchrl_modules_ref._core.entries import put, stack
+from torchrl_modules_ref._core.compat.entries import put, stack
 from torchrl_modules_ref._core.keys import key_path, next_key
 
 Policy = Callable[[TensorDictBase], Any]

@@ -6,7 +6,7 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
-from torchrl_modules_ref._core.entries import put, shallow
+from torchrl_modules_ref._core.compat.entries import put, shallow
 
 
 def check_probabilistic(actor: Any, loss: object) -> None:

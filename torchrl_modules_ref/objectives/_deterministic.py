@@ -6,7 +6,7 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
 from torchrl_modules_ref._core.checks import check_same_shape, require
-from torchrl_modules_ref._core.entries import put, shallow
+from torchrl_modules_ref._core.compat.entries import put, shallow
 from torchrl_modules_ref._core.keys import STEP_KEYS, next_key
 from torchrl_modules_ref.objectives._evaluation import evaluate
 from torchrl_modules_ref.objectives.common import LossModule

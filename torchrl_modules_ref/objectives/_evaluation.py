@@ -10,9 +10,9 @@ from tensordict.utils import expand_as_right
 from torch import Tensor
 
 from torchrl_modules_ref._core.checks import leaf_keys, require
-from torchrl_modules_ref._core.entries import look_up, shallow
+from torchrl_modules_ref._core.compat.entries import look_up, shallow
+from torchrl_modules_ref._core.compat.tracing import is_readable
 from torchrl_modules_ref._core.keys import Keys, key_path, next_key
-from torchrl_modules_ref._core.tracing import is_readable
 from torchrl_modules_ref.modules.recurrent.base import NO_INIT, RecurrentModule
 from torchrl_modules_ref.modules.recurrent.mode import set_recurrent_mode
 from torchrl_modules_ref.objectives._trunks import past_trunk

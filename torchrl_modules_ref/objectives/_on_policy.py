@@ -8,7 +8,7 @@ from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor
 
 from torchrl_modules_ref._core.checks import check_positive_int, require
-from torchrl_modules_ref._core.entries import look_up, put, unbatched
+from torchrl_modules_ref._core.compat.entries import look_up, put, unbatched
 from torchrl_modules_ref._core.keys import STEP_KEYS, as_key, key_path
 from torchrl_modules_ref.objectives._actions import check_probabilistic
 from torchrl_modules_ref.objectives._evaluation import distribution

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 
-from torchrl_modules_ref._core.entries import look_up
+from torchrl_modules_ref._core.compat.entries import look_up
 from torchrl_modules_ref._core.modes import thread_modes
 
 

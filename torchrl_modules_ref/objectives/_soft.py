@@ -5,7 +5,7 @@ from typing import Any
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from torchrl_modules_ref._core.entries import store
+from torchrl_modules_ref._core.compat.entries import store
 from torchrl_modules_ref._core.keys import STEP_KEYS
 from torchrl_modules_ref.objectives._actions import one_each, with_action
 from torchrl_modules_ref.objectives._evaluation import distribution

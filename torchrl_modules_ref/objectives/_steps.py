@@ -10,9 +10,9 @@ from torch import Tensor
 
 from torchrl_modules_ref._core.checks import check_choice, require
 from torchrl_modules_ref._core.coefficients import ModuleWithCoefficients
-from torchrl_modules_ref._core.entries import look_up, put, shallow, unbatched
+from torchrl_modules_ref._core.compat.entries import look_up, put, shallow, unbatched
+from torchrl_modules_ref._core.compat.tracing import is_traced
 from torchrl_modules_ref._core.keys import next_key
-from torchrl_modules_ref._core.tracing import is_traced
 from torchrl_modules_ref.objectives._evaluation import HeldOut, Inert, evaluate, next_states
 from torchrl_modules_ref.objectives._gradients import only_to
 from torchrl_modules_ref.objectives._reduction import (

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from tensordict import NestedKey, TensorDictBase
 
+from torchrl_modules_ref._core.compat.tracing import is_readable
 from torchrl_modules_ref._core.keys import next_key
-from torchrl_modules_ref._core.tracing import is_readable
 
 
 def is_in_order(steps: TensorDictBase, inputs: Sequence[NestedKey], done: NestedKey) -> bool:

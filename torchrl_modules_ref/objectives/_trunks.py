@@ -8,9 +8,9 @@ from tensordict import TensorDictBase
 from tensordict.nn import ProbabilisticTensorDictSequential, TensorDictSequential
 from torch import Tensor
 
-from torchrl_modules_ref._core.entries import look_up, put
+from torchrl_modules_ref._core.compat.entries import look_up, put
+from torchrl_modules_ref._core.compat.tracing import has_hooks, is_traced
 from torchrl_modules_ref._core.modes import thread_modes
-from torchrl_modules_ref._core.tracing import has_hooks, is_traced
 from torchrl_modules_ref.modules import (
     SafeModule,
     SafeProbabilisticTensorDictSequential,

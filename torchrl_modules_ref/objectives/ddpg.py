@@ -4,7 +4,7 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 
-from torchrl_modules_ref._core.entries import store, unbatched
+from torchrl_modules_ref._core.compat.entries import store, unbatched
 from torchrl_modules_ref._core.keys import next_key
 from torchrl_modules_ref.objectives._actions import one_each
 from torchrl_modules_ref.objectives._calls import takes_tensors

@@ -14,7 +14,7 @@ from torchrl_modules_ref._core.checks import (
     check_same_shape,
     require,
 )
-from torchrl_modules_ref._core.entries import look_up, put
+from torchrl_modules_ref._core.compat.entries import look_up, put
 from torchrl_modules_ref.data import Composite, TensorSpec
 from torchrl_modules_ref.modules.policies.action_spaces import action_space_of
 from torchrl_modules_ref.objectives._actions import check_probabilistic, value_of

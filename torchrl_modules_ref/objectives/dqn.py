@@ -6,7 +6,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
 from torchrl_modules_ref._core.checks import require
-from torchrl_modules_ref._core.entries import store, unbatched
+from torchrl_modules_ref._core.compat.entries import store, unbatched
 from torchrl_modules_ref._core.keys import STEP_KEYS
 from torchrl_modules_ref.modules import QValueActor, QValueModule
 from torchrl_modules_ref.modules.policies.action_spaces import action_space_of

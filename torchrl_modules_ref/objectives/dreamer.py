@@ -14,10 +14,10 @@ from torchrl_modules_ref._core.checks import (
     check_unit_interval,
     require,
 )
-from torchrl_modules_ref._core.entries import stack
+from torchrl_modules_ref._core.compat.entries import stack
+from torchrl_modules_ref._core.compat.tracing import is_traced
 from torchrl_modules_ref._core.keys import STEP_KEYS, Keys, next_key
 from torchrl_modules_ref._core.modes import ExplorationType
-from torchrl_modules_ref._core.tracing import is_traced
 from torchrl_modules_ref.envs import EnvBase
 from torchrl_modules_ref.objectives._calls import takes_tensors
 from torchrl_modules_ref.objectives._evaluation import evaluate

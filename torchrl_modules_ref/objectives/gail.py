@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from torchrl_modules_ref._core.checks import check_same_shape, require
+from torchrl_modules_ref._core.compat.tracing import is_traced
 from torchrl_modules_ref._core.keys import Keys
-from torchrl_modules_ref._core.tracing import is_traced
 from torchrl_modules_ref.objectives._calls import takes_tensors
 from torchrl_modules_ref.objectives._imitation import predicted
 from torchrl_modules_ref.objectives.common import LossModule

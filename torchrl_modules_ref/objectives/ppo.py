@@ -8,7 +8,7 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 
-from torchrl_modules_ref._core.entries import look_up
+from torchrl_modules_ref._core.compat.entries import look_up
 from torchrl_modules_ref.objectives._calls import takes_tensors
 from torchrl_modules_ref.objectives._evaluation import distribution
 from torchrl_modules_ref.objectives._likelihoods import log_prob_of, one_for_each, stored_log_prob

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from torchrl_modules_ref._core.checks import check_positive_int, require
-from torchrl_modules_ref._core.tracing import is_traced
+from torchrl_modules_ref._core.compat.tracing import is_traced
 from torchrl_modules_ref.data import TensorSpec
 from torchrl_modules_ref.objectives._actions import check_probabilistic, one_each
 from torchrl_modules_ref.objectives._calls import takes_tensors

@@ -7,7 +7,7 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 
-from torchrl_modules_ref._core.entries import put, store, unbatched
+from torchrl_modules_ref._core.compat.entries import put, store, unbatched
 from torchrl_modules_ref.data import Bounded, Composite, TensorSpec
 from torchrl_modules_ref.objectives._actions import one_each
 from torchrl_modules_ref.objectives._calls import takes_tensors

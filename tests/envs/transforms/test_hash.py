@@ -9,7 +9,7 @@ from tensordict import NonTensorData, NonTensorStack, TensorDict
 from tensordict.nn import TensorDictSequential
 
 from tests.envs.toys import Teams, Ticker, steady
-from torchrl_modules_ref._core.entries import from_objects
+from torchrl_modules_ref._core.compat.entries import from_objects
 from torchrl_modules_ref.data import RandomProjectionHash, SipHash, reproducible_hash_parts
 from torchrl_modules_ref.envs import (
     ChessEnv,

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchrl_modules_ref._core.tracing import is_traced
+from torchrl_modules_ref._core.compat.tracing import is_traced
 
 Coefficient = float | Tensor
 

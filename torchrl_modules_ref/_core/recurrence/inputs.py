@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchrl_modules_ref._core.checks import check_same_shape, check_unit_interval
-from torchrl_modules_ref._core.tracing import is_readable
+from torchrl_modules_ref._core.compat.tracing import is_readable
 
 
 def as_values(reward: Tensor, **others: Tensor) -> list[Tensor]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from torchrl_modules_ref._core.checks import check_positive_int
-from torchrl_modules_ref._core.tracing import is_readable
+from torchrl_modules_ref._core.compat.tracing import is_readable
 from torchrl_modules_ref.data.hashing.siphash import SipHash
 from torchrl_modules_ref.data.specs.base import Device
 

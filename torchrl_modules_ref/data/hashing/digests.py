@@ -11,7 +11,7 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
-from torchrl_modules_ref._core.entries import is_nested, objects
+from torchrl_modules_ref._core.compat.entries import is_nested, objects
 from torchrl_modules_ref._core.keys import key_path
 from torchrl_modules_ref.data.hashing.encoding import encode, encode_rows, seed_bytes
 

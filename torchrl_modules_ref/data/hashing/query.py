@@ -9,7 +9,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
 from torchrl_modules_ref._core.checks import check_layout_version, require
-from torchrl_modules_ref._core.entries import objects
+from torchrl_modules_ref._core.compat.entries import objects
 from torchrl_modules_ref._core.keys import as_key, as_keys
 from torchrl_modules_ref.data.hashing.digests import by_module
 from torchrl_modules_ref.data.hashing.siphash import SipHash

@@ -7,7 +7,7 @@ from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor, nn
 
 from torchrl_modules_ref._core.checks import check_layout_version, check_positive_int, leaf_keys
-from torchrl_modules_ref._core.entries import from_objects, objects
+from torchrl_modules_ref._core.compat.entries import from_objects, objects
 
 
 class RowStorage(nn.Module):

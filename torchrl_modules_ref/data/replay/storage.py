@@ -13,7 +13,7 @@ from tensordict import NestedKey, TensorDict, TensorDictBase, is_tensor_collecti
 from torch import Tensor
 
 from torchrl_modules_ref._core.checks import check_positive_int
-from torchrl_modules_ref._core.entries import stack, unbind
+from torchrl_modules_ref._core.compat.entries import stack, unbind
 from torchrl_modules_ref._core.keys import key_path
 from torchrl_modules_ref._core.trees import from_plain, put_together, take_apart, to_plain
 from torchrl_modules_ref.data.replay.layout import batch_of, stacked

@@ -8,7 +8,7 @@ from tensordict import NestedKey, TensorDict, TensorDictBase, is_tensorclass
 from torch import Tensor
 
 from torchrl_modules_ref._core.checks import require
-from torchrl_modules_ref._core.entries import entries, look_up, stack
+from torchrl_modules_ref._core.compat.entries import entries, look_up, stack
 from torchrl_modules_ref._core.keys import as_key
 from torchrl_modules_ref.data.replay.buffer import ReplayBuffer, _part, eager
 from torchrl_modules_ref.data.replay.prioritized import REDUCTIONS, PrioritizedSampler

@@ -9,7 +9,7 @@ from tensordict import NestedKey
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 
-from torchrl_modules_ref._core.entries import objects
+from torchrl_modules_ref._core.compat.entries import objects
 from torchrl_modules_ref._core.trees import object_array
 from torchrl_modules_ref.data.replay.storage import Storage
 

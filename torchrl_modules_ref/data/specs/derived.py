@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from torchrl_modules_ref._core.entries import is_nested, objects
+from torchrl_modules_ref._core.compat.entries import is_nested, objects
 from torchrl_modules_ref.data.specs.base import TensorSpec
 from torchrl_modules_ref.data.specs.composite import Composite
 from torchrl_modules_ref.data.specs.non_tensor import NonTensor

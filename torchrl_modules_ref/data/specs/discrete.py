@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchrl_modules_ref._core.checks import check_positive_int
-from torchrl_modules_ref._core.tracing import is_readable
+from torchrl_modules_ref._core.compat.tracing import is_readable
 from torchrl_modules_ref.data.specs.base import Device, Shape, TensorSpec, as_shape
 
 

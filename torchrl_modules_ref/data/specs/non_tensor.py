@@ -6,7 +6,7 @@ from tensordict import NonTensorData
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 
-from torchrl_modules_ref._core.entries import is_nested
+from torchrl_modules_ref._core.compat.entries import is_nested
 from torchrl_modules_ref.data.specs.base import Device, Shape, TensorSpec
 
 

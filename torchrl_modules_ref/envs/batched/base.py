@@ -8,7 +8,7 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 
 from torchrl_modules_ref._core.checks import check_positive_int
-from torchrl_modules_ref._core.entries import entries, key_tree, stack, unbind
+from torchrl_modules_ref._core.compat.entries import entries, key_tree, stack, unbind
 from torchrl_modules_ref._core.keys import next_key
 from torchrl_modules_ref.data.specs.derived import stack_specs
 from torchrl_modules_ref.envs.base import EnvBase

@@ -7,7 +7,7 @@ from typing import Any
 from tensordict import TensorDictBase
 
 from torchrl_modules_ref._core.checks import check_positive_int, check_timeout
-from torchrl_modules_ref._core.entries import entries
+from torchrl_modules_ref._core.compat.entries import entries
 from torchrl_modules_ref._core.keys import key_path
 from torchrl_modules_ref._core.workers import Workers
 from torchrl_modules_ref.data.specs.base import Device

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 
-from torchrl_modules_ref._core.entries import entries
+from torchrl_modules_ref._core.compat.entries import entries
 from torchrl_modules_ref.data.specs.base import Device
 from torchrl_modules_ref.envs.batched.base import (
     BatchedEnv,

@@ -9,7 +9,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from torchrl_modules_ref._core.entries import entries, is_nested, wrap
+from torchrl_modules_ref._core.compat.entries import entries, is_nested, wrap
 
 # The shape and dtype of each tensor that has a place, by its path.
 Places = dict[tuple[str, ...], tuple[torch.Size, torch.dtype]]

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from torchrl_modules_ref._core.entries import entries, from_objects, wrap
+from torchrl_modules_ref._core.compat.entries import entries, from_objects, wrap
 from torchrl_modules_ref.data import Categorical, Composite
 from torchrl_modules_ref.envs.base import EnvBase
 from torchrl_modules_ref.envs.layout import FLAGS

@@ -8,7 +8,7 @@ import torch
 from tensordict import NestedKey, NonTensorData, TensorDictBase
 
 from torchrl_modules_ref._core.checks import require
-from torchrl_modules_ref._core.entries import wrap
+from torchrl_modules_ref._core.compat.entries import wrap
 from torchrl_modules_ref._core.extras import import_extra
 from torchrl_modules_ref.data import Binary, Bounded, Categorical, Composite, NonTensor, Unbounded
 from torchrl_modules_ref.envs.base import EnvBase

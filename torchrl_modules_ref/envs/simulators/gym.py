@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDictBase
 
 from torchrl_modules_ref._core.checks import check_positive_int
-from torchrl_modules_ref._core.entries import entries
+from torchrl_modules_ref._core.compat.entries import entries
 from torchrl_modules_ref._core.extras import import_extra
 from torchrl_modules_ref.data import Composite, Unbounded
 from torchrl_modules_ref.data.specs.base import Device

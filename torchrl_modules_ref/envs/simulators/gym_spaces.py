@@ -9,7 +9,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from torchrl_modules_ref._core.entries import objects
+from torchrl_modules_ref._core.compat.entries import objects
 from torchrl_modules_ref.data import (
     Binary,
     Bounded,

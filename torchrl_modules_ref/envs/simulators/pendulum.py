@@ -8,7 +8,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from torchrl_modules_ref._core.checks import require
-from torchrl_modules_ref._core.entries import wrap_like
+from torchrl_modules_ref._core.compat.entries import wrap_like
 from torchrl_modules_ref.data import Bounded, Composite
 from torchrl_modules_ref.data.specs.base import Device, Shape, as_shape
 from torchrl_modules_ref.data.specs.derived import spec_of

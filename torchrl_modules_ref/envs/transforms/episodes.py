@@ -8,7 +8,7 @@ from tensordict.utils import expand_as_right
 from torch import Tensor
 
 from torchrl_modules_ref._core.checks import check_positive_int
-from torchrl_modules_ref._core.entries import is_short_column, look_up, put
+from torchrl_modules_ref._core.compat.entries import is_short_column, look_up, put
 from torchrl_modules_ref._core.keys import as_key, key_path, next_key
 from torchrl_modules_ref._core.recurrence.forms import solve
 from torchrl_modules_ref._core.recurrence.inputs import as_values

@@ -8,7 +8,7 @@ from tensordict.utils import expand_as_right
 from torch import Tensor
 
 from torchrl_modules_ref._core.checks import check_choice, check_positive_int
-from torchrl_modules_ref._core.entries import choose
+from torchrl_modules_ref._core.compat.entries import choose
 from torchrl_modules_ref._core.keys import as_key, key_path
 from torchrl_modules_ref.data import Bounded, Composite, TensorSpec
 from torchrl_modules_ref.data.specs.derived import spec_through

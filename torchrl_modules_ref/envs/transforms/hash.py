@@ -10,7 +10,7 @@ from tensordict import NestedKey, NonTensorData, TensorDict, TensorDictBase
 from torch import Tensor, nn
 
 from torchrl_modules_ref._core.checks import check_choice
-from torchrl_modules_ref._core.entries import from_objects
+from torchrl_modules_ref._core.compat.entries import from_objects
 from torchrl_modules_ref._core.keys import key_path
 from torchrl_modules_ref.data import Composite, TensorSpec
 from torchrl_modules_ref.data.hashing import digests as hashing

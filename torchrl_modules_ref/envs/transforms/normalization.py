@@ -8,7 +8,7 @@ from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor
 
 from torchrl_modules_ref._core.checks import check_positive_int, check_unit_interval
-from torchrl_modules_ref._core.entries import rows_of
+from torchrl_modules_ref._core.compat.entries import rows_of
 from torchrl_modules_ref._core.keys import key_path
 from torchrl_modules_ref.data import Composite, TensorSpec, Unbounded
 from torchrl_modules_ref.data.specs.derived import spec_through

@@ -7,7 +7,7 @@ import torch
 from tensordict import TensorDictBase
 
 from torchrl_modules_ref._core.checks import check_positive_int
-from torchrl_modules_ref._core.entries import choose
+from torchrl_modules_ref._core.compat.entries import choose
 from torchrl_modules_ref.data import Composite
 from torchrl_modules_ref.envs.transforms.base import Transform
 

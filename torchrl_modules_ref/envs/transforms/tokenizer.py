@@ -9,7 +9,7 @@ from tensordict import NestedKey, NonTensorData, TensorDictBase
 from torch import Tensor
 
 from torchrl_modules_ref._core.checks import check_positive_int
-from torchrl_modules_ref._core.entries import from_objects, is_nested, objects
+from torchrl_modules_ref._core.compat.entries import from_objects, is_nested, objects
 from torchrl_modules_ref._core.extras import import_extra
 from torchrl_modules_ref._core.keys import key_path
 from torchrl_modules_ref.data import Categorical, Composite, Unbounded

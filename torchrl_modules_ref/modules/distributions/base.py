@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from torchrl_modules_ref._core.compat.tracing import is_readable
 from torchrl_modules_ref._core.modes import thread_modes
-from torchrl_modules_ref._core.tracing import is_readable
 
 Scale = Tensor | float | Callable[[Tensor], Tensor]
 

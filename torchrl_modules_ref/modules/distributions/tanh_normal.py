@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributions import Independent, Normal, kl_divergence, register_kl
 from torch.nn.functional import softplus
 
-from torchrl_modules_ref._core.tracing import is_readable
+from torchrl_modules_ref._core.compat.tracing import is_readable
 from torchrl_modules_ref.modules.distributions.base import Scale, draw_normal, may_check, widened
 from torchrl_modules_ref.modules.distributions.bounded_normal import BoundedNormal
 

@@ -9,8 +9,8 @@ from tensordict.utils import expand_as_right
 from torch import Tensor
 
 from torchrl_modules_ref._core.checks import check_positive_int, require
+from torchrl_modules_ref._core.compat.entries import look_up, rows_of
 from torchrl_modules_ref._core.dispatching import dispatched
-from torchrl_modules_ref._core.entries import look_up, rows_of
 from torchrl_modules_ref._core.keys import as_key, key_path
 from torchrl_modules_ref.data import TensorSpec
 from torchrl_modules_ref.data.specs.base import Device

@@ -10,8 +10,8 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
 from torchrl_modules_ref._core.checks import check_unit_interval, require
+from torchrl_modules_ref._core.compat.entries import look_up, put
 from torchrl_modules_ref._core.dispatching import dispatched
-from torchrl_modules_ref._core.entries import look_up, put
 from torchrl_modules_ref._core.keys import as_keys
 from torchrl_modules_ref.data import Unbounded
 from torchrl_modules_ref.envs import TensorDictPrimer

@@ -5,8 +5,8 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
 from torchrl_modules_ref._core.checks import check_unit_interval, require
+from torchrl_modules_ref._core.compat.entries import put
 from torchrl_modules_ref._core.dispatching import dispatched
-from torchrl_modules_ref._core.entries import put
 from torchrl_modules_ref._core.keys import as_key, as_keys
 from torchrl_modules_ref.data import TensorSpec
 from torchrl_modules_ref.data.specs.discrete import ChoiceSpec

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchrl_modules_ref._core.tracing import has_hooks
+from torchrl_modules_ref._core.compat.tracing import has_hooks
 from torchrl_modules_ref.modules.multiagent.base import MultiAgentNetBase
 from torchrl_modules_ref.modules.networks.conv import ConvNet, Sizes
 from torchrl_modules_ref.modules.networks.mlp import MLP

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import _has_any_global_hook
 
-from torchrl_modules_ref._core.tracing import has_hooks, is_traced
+from torchrl_modules_ref._core.compat.tracing import has_hooks, is_traced
 
 LayerKwargs = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
 

@@ -8,7 +8,7 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
 from torchrl_modules_ref._core.checks import leaf_keys, require
-from torchrl_modules_ref._core.entries import stack
+from torchrl_modules_ref._core.compat.entries import stack
 from torchrl_modules_ref._core.keys import next_key
 from torchrl_modules_ref.envs import EnvBase
 from torchrl_modules_ref.modules.planners.sampling import SamplingPlanner, per_candidate

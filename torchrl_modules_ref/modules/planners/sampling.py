@@ -8,9 +8,9 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
 from torchrl_modules_ref._core.checks import check_positive_int, require
+from torchrl_modules_ref._core.compat.tracing import is_readable
 from torchrl_modules_ref._core.keys import as_key
 from torchrl_modules_ref._core.modes import thread_modes
-from torchrl_modules_ref._core.tracing import is_readable
 from torchrl_modules_ref.data import Bounded, Unbounded
 from torchrl_modules_ref.envs import EnvBase
 from torchrl_modules_ref.modules.planners.base import MPCPlannerBase

@@ -6,7 +6,7 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential, skip_existing
 from torch import Tensor
 
-from torchrl_modules_ref._core.entries import look_up, store
+from torchrl_modules_ref._core.compat.entries import look_up, store
 
 
 class DirectModule(TensorDictModule):

@@ -9,11 +9,11 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from torchrl_modules_ref._core.checks import require
+from torchrl_modules_ref._core.compat.entries import put
+from torchrl_modules_ref._core.compat.tracing import is_readable
 from torchrl_modules_ref._core.dispatching import dispatched
-from torchrl_modules_ref._core.entries import put
 from torchrl_modules_ref._core.keys import as_key, as_keys
 from torchrl_modules_ref._core.modes import thread_modes
-from torchrl_modules_ref._core.tracing import is_readable
 from torchrl_modules_ref.data import TensorSpec
 from torchrl_modules_ref.modules.policies.q_value import QValueActor, QValueModule, q_network
 

@@ -10,9 +10,9 @@ from tensordict.utils import expand_as_right
 from torch import Tensor
 
 from torchrl_modules_ref._core.checks import check_positive_int, require
-from torchrl_modules_ref._core.entries import look_up, put
+from torchrl_modules_ref._core.compat.entries import look_up, put
+from torchrl_modules_ref._core.compat.tracing import is_readable
 from torchrl_modules_ref._core.keys import as_key, as_keys, key_path
-from torchrl_modules_ref._core.tracing import is_readable
 from torchrl_modules_ref.modules.recurrent.base import NO_INIT
 
 

@@ -18,8 +18,8 @@ from tensordict.nn import (
 from torch import Tensor
 
 from torchrl_modules_ref._core.checks import require
+from torchrl_modules_ref._core.compat.entries import store
 from torchrl_modules_ref._core.dispatching import dispatched
-from torchrl_modules_ref._core.entries import store
 from torchrl_modules_ref._core.keys import as_keys, key_path
 from torchrl_modules_ref.data import Bounded, Composite, TensorSpec
 from torchrl_modules_ref.modules.distributions.base import ActionDistribution

@@ -9,11 +9,11 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from torchrl_modules_ref._core.checks import check_choice, check_same_shape, require
+from torchrl_modules_ref._core.compat.entries import store
+from torchrl_modules_ref._core.compat.tracing import is_readable
 from torchrl_modules_ref._core.dispatching import dispatched
-from torchrl_modules_ref._core.entries import store
 from torchrl_modules_ref._core.keys import as_key, as_keys
 from torchrl_modules_ref._core.modes import thread_modes
-from torchrl_modules_ref._core.tracing import is_readable
 from torchrl_modules_ref.data import Composite, TensorSpec
 from torchrl_modules_ref.data.specs.discrete import one_hot
 from torchrl_modules_ref.modules.policies.action_spaces import action_space_of, action_spec_of

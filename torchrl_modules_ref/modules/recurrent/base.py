@@ -10,11 +10,11 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
 from torchrl_modules_ref._core.checks import check_choice, check_positive_int, require
+from torchrl_modules_ref._core.compat.entries import any_true, look_up, put
+from torchrl_modules_ref._core.compat.tracing import is_readable
 from torchrl_modules_ref._core.dispatching import dispatched
-from torchrl_modules_ref._core.entries import any_true, look_up, put
 from torchrl_modules_ref._core.keys import as_key, as_keys, next_key
 from torchrl_modules_ref._core.modes import thread_modes
-from torchrl_modules_ref._core.tracing import is_readable
 from torchrl_modules_ref.data import Unbounded
 from torchrl_modules_ref.envs import TensorDictPrimer
 from torchrl_modules_ref.modules.recurrent.cells import check_width

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from torchrl_modules_ref._core.tracing import is_traced
+from torchrl_modules_ref._core.compat.tracing import is_traced
 from torchrl_modules_ref.modules.recurrent.unrolling import State, Weights, step
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchrl_modules_ref._core.tracing import is_traced
+from torchrl_modules_ref._core.compat.tracing import is_traced
 from torchrl_modules_ref.modules.recurrent.cells import check_width
 from torchrl_modules_ref.modules.recurrent.unrolling import State, Weights, step, weights_of
 

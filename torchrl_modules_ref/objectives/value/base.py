@@ -14,7 +14,7 @@ from torchrl_modules_ref._core.checks import (
     require,
 )
 from torchrl_modules_ref._core.coefficients import ModuleWithCoefficients
-from torchrl_modules_ref._core.entries import look_up
+from torchrl_modules_ref._core.compat.entries import look_up
 from torchrl_modules_ref._core.keys import STEP_KEYS, Keys, as_key, next_key, renamed
 from torchrl_modules_ref._core.modes import replaying
 from torchrl_modules_ref._core.recurrence.inputs import as_flag
