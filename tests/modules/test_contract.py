@@ -59,7 +59,9 @@ def test_a_fresh_module_loads_a_used_ones_state(case):
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
 def test_dtypes(case, dtype):
     out = run(used(case).to(dtype), case, floats_to(dtype))
-    assert {x.dtype for x in out.values() if x.is_floating_point()} <= {dtype}
+    for key, x in out.items():
+        wanted = torch.promote_types(dtype, torch.float32) if "log_prob" in str(key) else dtype
+        assert x.dtype == wanted or not x.is_floating_point()
     assert not any(x.isnan().any() for x in out.values())
 
 
@@ -72,6 +74,7 @@ def test_devices(case, device):
     assert {key: (x.shape, x.dtype, x.device.type) for key, x in out.items()} == expected
 
 
+@pytest.mark.slow
 @exported_cases
 def test_compiles_whole(case):
     torch.compiler.reset()
@@ -80,6 +83,7 @@ def test_compiles_whole(case):
     assert_close(run(compiled, case), run(module, case))
 
 
+@pytest.mark.slow
 @exported_cases
 def test_exports(case):
     module, given = used(case).eval(), arguments(case)

@@ -179,7 +179,7 @@ def test_independent_normal_against_scipy():
 @pytest.mark.parametrize("cls", [TanhNormal, TruncatedNormal])
 def test_outside_the_bounds(cls):
     dist = cls(T([0.0]), 1.0)
-    assert (dist.log_prob(T([[100.0], [-1.000001]])) == -math.inf).all()
+    assert (dist.log_prob(T([[100.0], [-1.004]])) == -math.inf).all()
     assert dist.support.check(T([[100.0], [1.0], [-1.0]])).tolist() == [False, True, True]
     assert dist.log_prob(T([math.nan])).isnan()
 

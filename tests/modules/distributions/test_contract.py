@@ -79,12 +79,17 @@ def test_dtypes_and_devices(make, options):
     x, s = parameters(20, **options)
     dist = make(x, s)
     action, log_prob = step(dist)
-    for result in (action, log_prob, *(getattr(dist, name) for name in STATISTICS)):
+    assert (log_prob.device, log_prob.dtype) == (
+        x.device,
+        torch.promote_types(x.dtype, torch.float32),
+    )
+    for result in (action, *(getattr(dist, name) for name in STATISTICS)):
         assert result.device == x.device
         assert result.dtype in (x.dtype, torch.int64)
     assert x.is_meta or (log_prob > -torch.inf).all()
 
 
+@pytest.mark.slow
 @every
 def test_compiles_whole(make):
     def run(x, s):

@@ -2,14 +2,16 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
+from torch.distributions.constraints import Constraint
 
+from torchrl_modules_ref._core.compat.distributions import UncheckedDistribution, set_shapes
 from torchrl_modules_ref._core.compat.tracing import is_readable
 from torchrl_modules_ref._core.modes import thread_modes
+from torchrl_modules_ref.modules.distributions.precision import action_dtype, widened
 
 Scale = Tensor | float | Callable[[Tensor], Tensor]
 
@@ -18,28 +20,35 @@ def may_check(tensor: Tensor) -> bool:
     return not thread_modes.in_loss and is_readable(tensor)
 
 
-def widened(tensor: Tensor) -> Tensor:
-    """Returns at least float32, because torch's special functions lack the half precisions."""
-    return tensor.float() if tensor.dtype.itemsize < 4 else tensor
+def normal_parameters(
+    loc: Tensor, scale: Scale, limit: float | None
+) -> tuple[Tensor, Tensor, torch.dtype]:
+    """Returns ``loc``, softly held within ``±limit``, ``scale``, and the dtype of actions.
 
-
-def normal_parameters(loc: Tensor, scale: Scale, limit: float | None) -> tuple[Tensor, Tensor]:
-    """Returns ``loc``, softly held within ``±limit``, and ``scale``, as tensors of one shape."""
+    The two tensors have one shape, and at least float32.
+    """
     if not isinstance(loc, Tensor) or scale is None:
         raise TypeError(
             f"A normal needs a tensor loc and a scale, got {type(loc).__name__} and "
             f"{type(scale).__name__}. In a policy, check that the network writes both keys."
         )
+    given, dtype, loc = loc.dtype, action_dtype(loc), widened(loc)
     if limit is not None:
         loc = (loc / limit).tanh() * limit
-    if not isinstance(scale, Tensor):
-        scale = scale(loc) if callable(scale) else scale
+    if isinstance(scale, Tensor):
+        if dtype != loc.dtype and scale.ndim and scale.dtype != given:
+            dtype = loc.dtype  # the model is not wholly in half precision
+    else:
+        scale = scale(loc.to(given)) if callable(scale) else scale
         scale = torch.as_tensor(scale, dtype=loc.dtype, device=loc.device)
     if may_check(scale) and scale.numel() and (least := scale.min().item()) <= 0:
         raise ValueError(
             f"scale must be positive, got {least}. End the network with NormalParamExtractor."
         )
-    return (loc, scale) if loc.shape == scale.shape else torch.broadcast_tensors(loc, scale)
+    if loc.shape == scale.shape:
+        return loc, widened(scale), dtype
+    loc, spread = torch.broadcast_tensors(loc, widened(scale))
+    return loc, spread, dtype
 
 
 def draw_normal(loc: Tensor, scale: Tensor, sample_shape: Sequence[int]) -> Tensor:
@@ -47,12 +56,15 @@ def draw_normal(loc: Tensor, scale: Tensor, sample_shape: Sequence[int]) -> Tens
     return loc.addcmul(noise, scale)
 
 
-class ActionDistribution(Distribution):
-    """A distribution that holds its tensors itself, where torch would nest other distributions."""
+class ActionDistribution(UncheckedDistribution):
+    """A distribution that holds its tensors itself, where torch would nest other distributions.
 
-    arg_constraints: ClassVar[dict[str, Any]] = {}
+    It holds them and computes in at least float32, and only its actions may be narrower.
+    """
+
+    arg_constraints: ClassVar[dict[str, Constraint]] = {}
     has_rsample = True
-    _validate_args = False
+    _action_dtype: torch.dtype
     # The attributes whose shapes start with the batch shape.
     _batched: ClassVar[tuple[str, ...]]
 
@@ -63,10 +75,10 @@ class ActionDistribution(Distribution):
                 f"An action cannot have {event_dims} dimensions, because the parameters have "
                 f"shape {list(shape)}. Give between 0 and {len(shape)} event dimensions."
             )
-        self._batch_shape, self._event_shape = shape[:cut], shape[cut:]
+        set_shapes(self, shape[:cut], shape[cut:])
 
     def _sum_event(self, terms: Tensor) -> Tensor:
-        dims = len(self._event_shape)
+        dims = len(self.event_shape)
         return terms.sum(tuple(range(-dims, 0))) if dims else terms
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
@@ -77,11 +89,11 @@ class ActionDistribution(Distribution):
     def expand(self, batch_shape: Sequence[int], _instance: None = None) -> Self:
         """Returns the same distribution with a larger batch shape, without copying its tensors."""
         new = copy.copy(self)
-        new._batch_shape = torch.Size(batch_shape)
+        set_shapes(new, torch.Size(batch_shape), self.event_shape)
         for name in self._batched:
             if (tensor := getattr(self, name)) is not None:
-                rest = tensor.shape[len(self._batch_shape) :]
-                setattr(new, name, tensor.expand(new._batch_shape + rest))
+                rest = tensor.shape[len(self.batch_shape) :]
+                setattr(new, name, tensor.expand(new.batch_shape + rest))
         return new
 
     def __repr__(self) -> str:

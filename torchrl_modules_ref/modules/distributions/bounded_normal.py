@@ -30,8 +30,10 @@ class BoundedNormal(ActionDistribution):
         event_dims: int | None,
     ) -> None:
         self.upscale, self.tanh_loc = upscale, tanh_loc
-        loc, scale = normal_parameters(loc, scale, upscale if tanh_loc else None)
-        self._bounds = Bounds(low, high, loc)
+        loc, scale, self._action_dtype = normal_parameters(
+            loc, scale, upscale if tanh_loc else None
+        )
+        self._bounds = Bounds(low, high, loc, self._action_dtype)
         self.low, self.high = self._bounds.low, self._bounds.high
         self._hold(loc, scale, event_dims)
 
@@ -42,10 +44,10 @@ class BoundedNormal(ActionDistribution):
 
     def update(self, loc: Tensor, scale: Scale) -> None:
         """Replaces the parameters, and keeps the other arguments."""
-        loc, scale = normal_parameters(loc, scale, self.upscale if self.tanh_loc else None)
-        self._hold(loc, scale, len(self._event_shape))
+        loc, scale, _ = normal_parameters(loc, scale, self.upscale if self.tanh_loc else None)
+        self._hold(loc, scale, len(self.event_shape))
 
     @property
     def support(self) -> constraints.Constraint:
         """The interval between the bounds."""
-        return self._bounds.constraint(len(self._event_shape))
+        return self._bounds.constraint(len(self.event_shape))

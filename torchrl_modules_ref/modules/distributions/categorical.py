@@ -3,18 +3,20 @@
 import math
 from collections.abc import Sequence
 from enum import Enum
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 from torch.distributions import Categorical, constraints, register_kl
 
 from torchrl_modules_ref._core.checks import check_choice
-from torchrl_modules_ref.modules.distributions.base import ActionDistribution, may_check, widened
+from torchrl_modules_ref._core.compat.distributions import set_shapes
+from torchrl_modules_ref.modules.distributions.base import ActionDistribution, may_check
+from torchrl_modules_ref.modules.distributions.precision import action_dtype, in_dtype, widened
 
 
-def given_logits(logits: Tensor | None, probs: Tensor | None) -> Tensor:
-    """Returns unnormalised logits from whichever was given."""
+def given_logits(logits: Tensor | None, probs: Tensor | None) -> tuple[Tensor, torch.dtype]:
+    """Returns unnormalised logits in at least float32, and the dtype of actions that are floats."""
     given = probs if logits is None else logits
     if given is None or (logits is not None and probs is not None):
         raise ValueError(
@@ -26,13 +28,14 @@ def given_logits(logits: Tensor | None, probs: Tensor | None) -> Tensor:
             f"The last dimension must hold one score for each action, got shape {list(given.shape)}."
         )
     if probs is None:
-        return given
+        return widened(given), action_dtype(given)
     if may_check(probs) and ((probs < 0).any() or (probs.sum(-1) == 0).any()):
         raise ValueError(
             "probs must not be negative, nor all zero. Pass a network's raw outputs as logits."
         )
     is_zero = probs == 0  # whose logarithm would have a NaN gradient
-    return probs.masked_fill(is_zero, 1).log().masked_fill(is_zero, -math.inf)
+    logits = widened(probs).masked_fill(is_zero, 1).log().masked_fill(is_zero, -math.inf)
+    return logits, action_dtype(given)
 
 
 class IndexDistribution(ActionDistribution, Categorical):
@@ -42,15 +45,20 @@ class IndexDistribution(ActionDistribution, Categorical):
     has_rsample = False
     _batched: ClassVar[tuple[str, ...]] = ("logits",)
 
-    def __init__(self, logits: Tensor) -> None:
-        self.logits = logits.log_softmax(-1)
+    def __init__(self, logits: Tensor, dtype: torch.dtype) -> None:
+        self.logits, self._action_dtype = logits.log_softmax(-1), dtype
         if may_check(logits) and self.logits.isnan().any():
             raise ValueError(
                 "Each row of logits needs a finite entry, and no NaN or +inf. Leave at least one "
                 "legal action, and check whether the network has diverged."
             )
-        self._num_events = logits.shape[-1]
-        self._batch_shape, self._event_shape = logits.shape[:-1], logits.shape[:0]
+        self._count = logits.shape[-1]
+        set_shapes(self, logits.shape[:-1], logits.shape[:0])
+
+    @property
+    def support(self) -> constraints.Constraint:
+        """The indices."""
+        return constraints.integer_interval(0, self._count - 1)
 
     @property
     def probs(self) -> Tensor:
@@ -67,7 +75,7 @@ class IndexDistribution(ActionDistribution, Categorical):
 
     def _perturbed(self, sample_shape: Sequence[int]) -> Tensor:
         """Adds Gumbel noise to the logits, so that the largest is a draw from the distribution."""
-        logits = widened(self.logits)
+        logits = self.logits
         uniform = torch.rand(
             (*sample_shape, *logits.shape), dtype=logits.dtype, device=logits.device
         )
@@ -81,8 +89,8 @@ class IndexDistribution(ActionDistribution, Categorical):
     def log_prob(self, value: Tensor) -> Tensor:
         """Returns the log-probability of actions."""
         logits, index = self.logits, value.long()
-        if index.shape != self._batch_shape:
-            shape = torch.broadcast_shapes(index.shape, self._batch_shape)
+        if index.shape != self.batch_shape:
+            shape = torch.broadcast_shapes(index.shape, self.batch_shape)
             logits, index = logits.expand(*shape, -1), index.expand(shape)
         return logits.gather(-1, index.unsqueeze(-1)).squeeze(-1)
 
@@ -93,9 +101,9 @@ class IndexDistribution(ActionDistribution, Categorical):
 
     def enumerate_support(self, expand: bool = True) -> Tensor:
         """Returns every action, along a new first dimension."""
-        index = torch.arange(self._num_events, device=self.logits.device)
-        index = index.view(-1, *(1 for _ in self._batch_shape))
-        return self._encode(index.expand(-1, *self._batch_shape) if expand else index)
+        index = torch.arange(self._count, device=self.logits.device)
+        index = index.view(-1, *(1 for _ in self.batch_shape))
+        return self._encode(index.expand(-1, *self.batch_shape) if expand else index)
 
     @property
     def mode(self) -> Tensor:
@@ -107,19 +115,21 @@ class IndexDistribution(ActionDistribution, Categorical):
     @property
     def median(self) -> Tensor:
         """The first action at which the cumulative probability reaches one half."""
-        return self._encode((widened(self.probs).cumsum(-1) < 0.5).sum(-1))
+        return self._encode((self.probs.cumsum(-1) < 0.5).sum(-1))
 
     @property
     def mean(self) -> Tensor:
         """The expected index, which is seldom an action."""
-        probs = self.probs
-        return (probs * torch.arange(self._num_events, device=probs.device)).sum(-1)
+        return in_dtype(self._expected_index(), self._action_dtype)
+
+    def _expected_index(self) -> Tensor:
+        return (self.probs * torch.arange(self._count, device=self.logits.device)).sum(-1)
 
     @property
     def variance(self) -> Tensor:
         """The variance of the index."""
-        index = torch.arange(self._num_events, device=self.logits.device)
-        return (self.probs * (index - self.mean.unsqueeze(-1)).square()).sum(-1)
+        index = torch.arange(self._count, device=self.logits.device)
+        return (self.probs * (index - self._expected_index().unsqueeze(-1)).square()).sum(-1)
 
 
 @register_kl(IndexDistribution, IndexDistribution)
@@ -169,16 +179,16 @@ class OneHotCategorical(IndexDistribution):
         probs: Tensor | None = None,
         grad_method: str | Enum = "PassThrough",
     ) -> None:
-        IndexDistribution.__init__(self, given_logits(logits, probs))
+        IndexDistribution.__init__(self, *given_logits(logits, probs))
         self._use_one_hot(grad_method)
 
     def _use_one_hot(self, grad_method: str | Enum) -> None:
         self.grad_method = grad_method.name if isinstance(grad_method, Enum) else grad_method
         check_choice("grad_method", self.grad_method, ("PassThrough", "RelaxedOneHot"))
-        self._event_shape = self.logits.shape[-1:]
+        set_shapes(self, self.batch_shape, self.logits.shape[-1:])
 
     def _encode(self, index: Tensor) -> Tensor:
-        return index.new_zeros((*index.shape, self._num_events)).scatter(-1, index.unsqueeze(-1), 1)
+        return index.new_zeros((*index.shape, self._count)).scatter(-1, index.unsqueeze(-1), 1)
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         """Draws one-hot actions as floats, with the gradient that ``grad_method`` names.
@@ -196,13 +206,13 @@ class OneHotCategorical(IndexDistribution):
         perturbed = self._perturbed(sample_shape)
         soft = self.probs if self.grad_method == "PassThrough" else perturbed.softmax(-1)
         hard = self._encode(perturbed.argmax(-1))
-        return (hard + (soft - soft.detach())).to(self.logits.dtype)
+        return (hard + (soft - soft.detach())).to(self._action_dtype)
 
     def log_prob(self, value: Tensor) -> Tensor:
         """Returns the log-probability of one-hot actions."""
-        if value.shape[-1:] != self._event_shape:
+        if value.shape[-1:] != self.event_shape:
             raise ValueError(
-                f"A one-hot action must end in a dimension of {self._num_events}, got shape "
+                f"A one-hot action must end in a dimension of {self._count}, got shape "
                 f"{list(value.shape)}. For indices, use a categorical distribution."
             )
         return super().log_prob(value.max(-1).indices)
@@ -210,7 +220,7 @@ class OneHotCategorical(IndexDistribution):
     @property
     def mean(self) -> Tensor:
         """The probabilities."""
-        return self.probs
+        return in_dtype(self.probs, self._action_dtype)
 
     @property
     def variance(self) -> Tensor:
@@ -218,6 +228,6 @@ class OneHotCategorical(IndexDistribution):
         return self.probs * (1 - self.probs)
 
     @property
-    def support(self) -> Any:
+    def support(self) -> constraints.Constraint:
         """The one-hot vectors."""
         return constraints.one_hot

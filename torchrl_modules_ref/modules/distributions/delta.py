@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
+from torchrl_modules_ref._core.compat.distributions import set_shapes
 from torchrl_modules_ref.modules.distributions.base import ActionDistribution
 from torchrl_modules_ref.modules.distributions.bounds import Bounds
+from torchrl_modules_ref.modules.distributions.precision import action_dtype, in_dtype, widened
 
 
 class Delta(ActionDistribution):
@@ -53,10 +55,11 @@ class Delta(ActionDistribution):
                 f"param must be a tensor, got {type(param).__name__}. In a policy, check that the "
                 "network writes that key."
             )
+        param = in_dtype(param, action_dtype(param))
         self.param, self.atol, self.rtol = param, atol, rtol
         shape = param.shape
         if batch_shape is None and event_shape is None:
-            self._batch_shape, self._event_shape = shape[:-1], shape[-1:]
+            set_shapes(self, shape[:-1], shape[-1:])
             return
         if event_shape is None:
             event_shape = shape[len(batch_shape or ()) :]
@@ -67,8 +70,8 @@ class Delta(ActionDistribution):
 
     def update(self, param: Tensor) -> None:
         """Moves the point."""
-        self.param = param
-        self._set_shape(param.shape, len(self._event_shape))
+        self.param = in_dtype(param, action_dtype(param))
+        self._set_shape(param.shape, len(self.event_shape))
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         """Returns the point, repeated, with its gradient."""
@@ -76,15 +79,16 @@ class Delta(ActionDistribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         """Returns ``inf`` at the point and ``-inf`` elsewhere."""
-        is_near = (value - self.param).abs() <= self.atol + self.rtol * self.param.abs()
-        is_near = is_near.all(tuple(range(-len(self._event_shape), 0)))
+        point = widened(self.param)
+        is_near = (widened(value) - point).abs() <= self.atol + self.rtol * point.abs()
+        is_near = is_near.all(tuple(range(-len(self.event_shape), 0)))
         log_prob = torch.where(is_near, math.inf, -math.inf)
-        return log_prob.to(self.param.dtype) if self.param.is_floating_point() else log_prob
+        return log_prob.to(point.dtype) if point.is_floating_point() else log_prob
 
     @property
     def support(self) -> constraints.Constraint:
         """The real numbers."""
-        return constraints.independent(constraints.real, len(self._event_shape))
+        return constraints.independent(constraints.real, len(self.event_shape))
 
     @property
     def deterministic_sample(self) -> Tensor:
@@ -126,16 +130,28 @@ class TanhDelta(Delta):
         safe: bool = True,
     ) -> None:
         super().__init__(param, atol, rtol)
-        self._bounds = Bounds(low, high, param)
+        param = widened(param)
+        self._bounds = Bounds(low, high, param, self.param.dtype)
         self.low, self.high, self.safe = self._bounds.low, self._bounds.high, safe
         self.param = self._bounds.stretch(self._bounds.broadcast(param).tanh(), safe)
         self._set_shape(self.param.shape, event_dims)
 
     def update(self, param: Tensor) -> None:
         """Moves the point, which is given before squashing."""
-        super().update(self._bounds.stretch(param.tanh(), self.safe))
+        super().update(self._bounds.stretch(widened(param).tanh(), self.safe))
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        r"""Returns ``inf`` at the point and ``-inf`` elsewhere.
+
+        An action that is outside the bounds by a rounding error scores as the bound does: by up to
+        1/256 of :math:`\max(|l|, |h|)`, and 1/16 of the width at most.
+        """
+        nearest = widened(value).clamp(self.low, self.high)
+        # The point was rounded to the dtype of actions, and may itself be just outside.
+        as_given = self._bounds.excludes(value) | (value == self.param)
+        return super().log_prob(torch.where(as_given, value, nearest))
 
     @property
     def support(self) -> constraints.Constraint:
         """The interval between the bounds."""
-        return self._bounds.constraint(len(self._event_shape))
+        return self._bounds.constraint(len(self.event_shape))

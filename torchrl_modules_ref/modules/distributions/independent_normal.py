@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from torch import Tensor
 from torch.distributions import Independent, Normal
 
+from torchrl_modules_ref._core.compat.distributions import check_sample
 from torchrl_modules_ref.modules.distributions.base import (
     ActionDistribution,
     Scale,
     draw_normal,
     normal_parameters,
 )
+from torchrl_modules_ref.modules.distributions.precision import in_dtype, widened
 
 _LOG_SQRT_2PI = math.log(2 * math.pi) / 2
 
@@ -59,29 +61,29 @@ class IndependentNormal(ActionDistribution, Independent):
         validate_args: bool = False,
     ) -> None:
         self.upscale, self.tanh_loc = upscale, tanh_loc
-        self.reinterpreted_batch_ndims, self._validate_args = event_dim, validate_args
+        self.reinterpreted_batch_ndims, self._checks = event_dim, validate_args
         self.update(loc, scale)
 
     def update(self, loc: Tensor, scale: Scale) -> None:
         """Replaces the parameters, and keeps the other arguments."""
-        self.loc, self.scale = normal_parameters(
+        self.loc, self.scale, self._action_dtype = normal_parameters(
             loc, scale, self.upscale if self.tanh_loc else None
         )
         self._set_shape(self.loc.shape, self.reinterpreted_batch_ndims)
-        if self._validate_args:
+        if self._checks:
             Normal(self.loc, self.scale, validate_args=True)
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         """Draws actions that are differentiable in the parameters."""
-        return draw_normal(self.loc, self.scale, sample_shape)
+        return in_dtype(draw_normal(self.loc, self.scale, sample_shape), self._action_dtype)
 
     def log_prob(self, value: Tensor) -> Tensor:
         """Returns the log-density of actions."""
-        if self._validate_args:
-            self._validate_sample(value)
-        z = (value - self.loc) / self.scale
+        if self._checks:
+            check_sample(self, value)
+        z = (widened(value) - self.loc) / self.scale
         surprise = self._sum_event(self.scale.log().addcmul(z, z, value=0.5))
-        return -_LOG_SQRT_2PI * math.prod(self._event_shape) - surprise
+        return -_LOG_SQRT_2PI * math.prod(self.event_shape) - surprise
 
     @property
     def base_dist(self) -> Normal:
@@ -91,6 +93,6 @@ class IndependentNormal(ActionDistribution, Independent):
     @property
     def deterministic_sample(self) -> Tensor:
         """The mean."""
-        return self.loc
+        return in_dtype(self.loc, self._action_dtype)
 
-    median = deterministic_sample
+    mean = median = mode = deterministic_sample

@@ -83,7 +83,7 @@ class MaskedCategorical(IndexDistribution):
         padding_value: int | None = None,
         use_cross_entropy: bool = True,
     ) -> None:
-        scores = given_logits(logits, probs)
+        scores, dtype = given_logits(logits, probs)
         if mask is None and indices is not None:
             mask = _mask_of(indices, scores.shape[-1], padding_value)
         elif mask is None or indices is not None:
@@ -107,13 +107,13 @@ class MaskedCategorical(IndexDistribution):
                 f"There is no legal action{f' in row {row}' if row else ''}. Leave at least one "
                 "action with a positive probability unmasked, or reset the episode."
             )
-        IndexDistribution.__init__(self, scores)
+        IndexDistribution.__init__(self, scores, dtype)
         self.mask = mask if mask.shape == scores.shape else mask.expand_as(scores)
         self.neg_inf, self.padding_value = neg_inf, padding_value
 
     def log_prob(self, value: Tensor) -> Tensor:
         """Returns the log-probability of actions, which is ``neg_inf`` for padding."""
-        if self.padding_value is None or 0 <= self.padding_value < self._num_events:
+        if self.padding_value is None or 0 <= self.padding_value < self._count:
             return super().log_prob(value)
         is_padding = value == self.padding_value
         log_prob = super().log_prob(value.masked_fill(is_padding, 0))

@@ -30,7 +30,8 @@ class Ordinal(IndexDistribution):
     """
 
     def __init__(self, scores: Tensor) -> None:
-        super().__init__(given_logits(scores, None).cumsum(-1))
+        scores, dtype = given_logits(scores, None)
+        super().__init__(scores.cumsum(-1), dtype)
 
 
 class OneHotOrdinal(OneHotCategorical):
@@ -48,4 +49,6 @@ class OneHotOrdinal(OneHotCategorical):
     """
 
     def __init__(self, scores: Tensor) -> None:
-        super().__init__(given_logits(scores, None).cumsum(-1))
+        scores, dtype = given_logits(scores, None)
+        super().__init__(scores.cumsum(-1))
+        self._action_dtype = dtype

@@ -9,8 +9,9 @@ from torch.distributions import Independent, Normal, kl_divergence, register_kl
 from torch.nn.functional import softplus
 
 from torchrl_modules_ref._core.compat.tracing import is_readable
-from torchrl_modules_ref.modules.distributions.base import Scale, draw_normal, may_check, widened
+from torchrl_modules_ref.modules.distributions.base import Scale, draw_normal, may_check
 from torchrl_modules_ref.modules.distributions.bounded_normal import BoundedNormal
+from torchrl_modules_ref.modules.distributions.precision import widened
 
 _SQRT_2, _SQRT_PI = math.sqrt(2), math.sqrt(math.pi)
 
@@ -24,10 +25,11 @@ class TanhNormal(BoundedNormal):
 
     In float32, every :math:`x` beyond about 7 gives the same action. So within
     :math:`2 \cdot 10^{-6} \max(|l|, |h|)` of a bound, :meth:`log_prob` gives the mean density of
-    that strip: the mass of the normal's tail over the strip's width. The mass stays one, and a
-    log-probability depends on the stored action alone, so PPO's ratios start at 1. A fresh
-    :meth:`rsample` still gets the exact gradient through :math:`x`, which draws a saturated SAC
-    policy back. The entropy has no closed form.
+    that strip: the mass of the normal's tail over the strip's width. For an action in float16 the
+    factor is 0.002, and in bfloat16 0.02. The mass stays one, and a log-probability depends on the
+    stored action alone, so PPO's ratios start at 1. A fresh :meth:`rsample` still gets the exact
+    gradient through :math:`x`, which draws a saturated SAC policy back. The entropy has no closed
+    form.
 
     Args:
         loc: The normal's mean :math:`\mu`.
@@ -103,7 +105,10 @@ class TanhNormal(BoundedNormal):
         return action, self.log_prob(action)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        """Returns the log-density of actions, which is ``-inf`` outside the bounds.
+        r"""Returns the log-density of actions, which is ``-inf`` outside the bounds.
+
+        An action that is outside by a rounding error scores as the bound does: by up to 1/256 of
+        :math:`\max(|l|, |h|)`, and 1/16 of the width at most.
 
         Examples:
             All the mass of these two lies in a strip at one bound, which is 2e-6 × 4 wide.
@@ -130,25 +135,31 @@ class TanhNormal(BoundedNormal):
 
     def _log_density(self, action: Tensor) -> Tensor:
         bounds, wide = self._bounds, widened(action)
-        strip = 2 * bounds.margin
+        # An action's own precision says how near to a bound it could come. That of the parameters
+        # does not, because autocast may be on when the policy learns and off when it acts.
+        is_narrower = action.is_floating_point() and action.itemsize < self.loc.itemsize
+        strip = 2 * bounds.margin(action.dtype if is_narrower else self.loc.dtype)
         to_low, to_high = wide - bounds.low, bounds.high - wide
-        gap, spread = torch.minimum(to_low, to_high), widened(self.scale) * (2 * _SQRT_2)
+        gap, spread = torch.minimum(to_low, to_high), self.scale * (2 * _SQRT_2)
         # Few actions lie in a strip, and on a CPU it costs little to find that none does.
         inside = gap.is_cpu and is_readable(gap) and bool((gap > strip).all())
-        above, below = (x if inside else x.clamp_min(strip) for x in (to_low, to_high))
+        above, below = to_low, to_high
+        if not inside:
+            above, below = (x.clamp(strip, bounds.width - strip) for x in (to_low, to_high))
         z = (above / below).log().sub(self.loc, alpha=2) / spread  # (x - loc) / (scale √2)
         factor = (above * below * spread).reciprocal() * (bounds.width / _SQRT_PI)
         if not inside:
             # 1 in the upper strip, -1 in the lower one, 0 between them.
-            side = ((below - to_high) - (above - to_low)).detach().sign()
+            side = (to_high < strip).to(z.dtype) - (to_low < strip).to(z.dtype)
             # The tail's mass is exp(-z²) erfcx(z) / 2, with z counted outwards. Below -6 that is 1.
             # torch's log_ndtr would do, but its gradient overflows.
             outward, in_strip = (z * side).clamp_min(-6), side.bool()
             z = torch.where(in_strip, outward, z)
             factor = torch.where(in_strip, torch.special.erfcx(outward) / (2 * strip), factor)
         terms = factor.log().addcmul(z, z, value=-1)
-        log_prob = self._sum_event(terms if inside else terms.masked_fill(gap < 0, -math.inf))
-        return log_prob if wide is action else log_prob.to(self.loc.dtype)
+        if not inside:
+            terms = terms.masked_fill(bounds.excludes(action), -math.inf)
+        return self._sum_event(terms)
 
     @property
     def deterministic_sample(self) -> Tensor:
@@ -171,14 +182,14 @@ class TanhNormal(BoundedNormal):
             >>> dist.mean, quantiles.tanh().mean(0)
             (tensor([0.3935, 0.1808]), tensor([0.3935, 0.1808]))
         """
-        loc, scale = widened(self.loc).unsqueeze(-1), widened(self.scale).unsqueeze(-1)
+        loc, scale = self.loc.unsqueeze(-1), self.scale.unsqueeze(-1)
         step = 0.25
         nodes = torch.arange(-64, 65, dtype=loc.dtype, device=loc.device) * step
         # The trapezoid rule needs a smooth integrand. For a wide normal, integrate by parts.
         narrow = (loc + scale * nodes).tanh() * (-(nodes**2) / 2).exp() / (_SQRT_2 * _SQRT_PI)
         wide = ((loc - nodes) / (scale * _SQRT_2)).erf() / (2 * nodes.cosh() ** 2)
         unit = torch.where(scale < 1, narrow, wide).sum(-1) * step
-        return self._bounds.stretch(unit.to(self.loc.dtype), safe=True)
+        return self._bounds.stretch(unit, safe=True)
 
     @property
     def mode(self) -> Tensor:
@@ -192,14 +203,14 @@ class TanhNormal(BoundedNormal):
             >>> x, dist.loc + 2 * dist.scale**2 * x.tanh()
             (tensor([ 0.2503, -2.4867]), tensor([ 0.2503, -2.4867]))
         """
-        loc, gain = widened(self.loc), 2 * widened(self.scale) ** 2
+        loc, gain = self.loc, 2 * self.scale**2
         # The higher peak is on loc's side. Newton's method falls to it from beyond.
         side = torch.where(loc < 0, -1, 1)
         x = loc + side * gain
         for _ in range(25):
             y = x.tanh()
             x = x - (x - loc - gain * y) / (1 - gain * (1 - y * y)).clamp_min(1e-6)
-        return self._squash(x.to(self.loc.dtype))
+        return self._squash(x)
 
     def get_mode(self) -> Tensor:
         """Returns :attr:`mode`."""
@@ -213,7 +224,7 @@ class TanhNormal(BoundedNormal):
     @property
     def base_dist(self) -> Independent:
         """The normal of a whole action, before squashing."""
-        return Independent(self.root_dist, len(self._event_shape), validate_args=False)
+        return Independent(self.root_dist, len(self.event_shape), validate_args=False)
 
 
 @register_kl(TanhNormal, TanhNormal)

@@ -9,6 +9,7 @@ from torch.special import erfcx, ndtri
 
 from torchrl_modules_ref.modules.distributions.base import Scale
 from torchrl_modules_ref.modules.distributions.bounded_normal import BoundedNormal
+from torchrl_modules_ref.modules.distributions.precision import in_dtype
 
 _SQRT_2, _SQRT_PI = math.sqrt(2), math.sqrt(math.pi)
 # Where sampling changes to the tail's expansion, safely before erfc underflows.
@@ -87,7 +88,10 @@ class TruncatedNormal(BoundedNormal):
         return ((self._c - t) * (self._c + t)).exp()
 
     def _action(self, t: Tensor) -> Tensor:
-        return (self.loc + self._unit * t).to(self.loc.dtype).clamp(self.low, self.high)
+        return self._nearest((self.loc + self._unit * t).to(self.loc.dtype))
+
+    def _nearest(self, point: Tensor) -> Tensor:
+        return in_dtype(point.clamp(self.low, self.high), self._action_dtype)
 
     def _quantile(self, share: Tensor) -> Tensor:
         """Returns the action that has this share of the mass below it."""
@@ -109,10 +113,14 @@ class TruncatedNormal(BoundedNormal):
         return (self._mass * self._unit.abs() * (_SQRT_PI / 2)).log()
 
     def log_prob(self, value: Tensor) -> Tensor:
-        """Returns the log-density of actions, which is ``-inf`` outside the bounds."""
-        t = (value.double() - self.loc) / self._unit
+        r"""Returns the log-density of actions, which is ``-inf`` outside the bounds.
+
+        An action that is outside by a rounding error scores as the bound does: by up to 1/256 of
+        :math:`\max(|l|, |h|)`, and 1/16 of the width at most.
+        """
+        t = (value.double().clamp(self.low, self.high) - self.loc) / self._unit
         terms = (self._c - t) * (self._c + t) - self._log_normaliser()
-        terms = terms.masked_fill((value < self.low) | (value > self.high), -math.inf)
+        terms = terms.masked_fill(self._bounds.excludes(value), -math.inf)
         return self._sum_event(terms).to(self.loc.dtype)
 
     def _moments(self) -> tuple[Tensor, Tensor]:
@@ -172,4 +180,4 @@ class TruncatedNormal(BoundedNormal):
     @property
     def mode(self) -> Tensor:
         """The action that is nearest to ``loc``."""
-        return self.loc.clamp(self.low, self.high)
+        return self._nearest(self.loc)
