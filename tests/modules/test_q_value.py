@@ -4,8 +4,15 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 from torch import nn
 
-from torchrl_modules_ref.data import Bounded, Categorical, Composite, OneHot
-from torchrl_modules_ref.modules import QValueActor, QValueModule
+from torchrl_modules_ref.data import Bounded, Categorical, Composite, MultiOneHot, OneHot
+from torchrl_modules_ref.modules import (
+    DistributionalQValueActor,
+    DistributionalQValueHook,
+    DistributionalQValueModule,
+    QValueActor,
+    QValueHook,
+    QValueModule,
+)
 
 
 def act(module, values, **entries):
@@ -45,6 +52,59 @@ def test_strict_shape():
         act(QValueModule(spec=spec), values)
 
 
+SUPPORT = torch.tensor([0.0, 1.0])
+
+
+def two_atoms(values):
+    """Log-probabilities of the returns 0 and 1, whose means rise with the values."""
+    return torch.stack([-values, values], -2).log_softmax(-2)
+
+
+GREEDY = {
+    "module": lambda space, q: act(QValueModule(space), q)["action"],
+    "actor": lambda space, q: QValueActor(nn.Identity(), action_space=space)(q)[0],
+    "hook": lambda space, q: QValueHook(space)(None, (), q)[0],
+    "distributional module": lambda space, q: act(
+        DistributionalQValueModule(space, SUPPORT), two_atoms(q)
+    )["action"],
+    "distributional actor": lambda space, q: DistributionalQValueActor(
+        two_atoms, SUPPORT, action_space=space
+    )(q)[0],
+    "distributional hook": lambda space, q: DistributionalQValueHook(space, SUPPORT)(
+        None, (), two_atoms(q)
+    )[0],
+}
+
+
+@pytest.mark.parametrize("greedy", GREEDY.values(), ids=list(GREEDY))
+@pytest.mark.parametrize(
+    ("spec", "action"),
+    [
+        (Categorical(4), 3),
+        (OneHot(4), [0, 0, 0, 1]),
+        (MultiOneHot([2, 2]), [1, 0, 0, 1]),
+        (Composite(action=MultiOneHot([3, 1])), [0, 0, 1, 1]),
+    ],
+)
+def test_a_spec_stands_for_the_action_space(greedy, spec, action):
+    assert greedy(spec, torch.tensor([[0.2, 0.1, 0.3, 0.4]])).tolist() == [action]
+
+
+@pytest.mark.parametrize("name", ["hook", "distributional hook"])
+def test_a_hook_takes_a_batched_environments_spec_and_any_batch(name):
+    assert GREEDY[name](OneHot(2, (8, 2)), torch.eye(2)).tolist() == [[1, 0], [0, 1]]
+
+
+def test_a_spec_given_as_the_action_space_is_the_modules_unless_it_has_one():
+    masked = Categorical(2, mask=torch.tensor([True, False]))
+    for module in (
+        QValueModule(masked, safe=True),
+        QValueModule(Categorical(2), spec=masked, safe=True),
+    ):
+        assert (module.action_space, module.spec["action"]) == ("categorical", masked)
+        assert act(module, [[1.0, 2.0]])["action"] == 0
+
+
 def test_nested_keys_leave_the_given_spec_alone():
     spec = Composite({("agent", "move"): OneHot(2)})
     network = TensorDictModule(nn.Identity(), ["x"], ["q"])
@@ -54,6 +114,7 @@ def test_nested_keys_leave_the_given_spec_alone():
     assert spec.keys(True, True) == [("agent", "move")]
 
 
+@pytest.mark.slow
 def test_actor_takes_a_tensor_and_compiles_whole():
     actor, x = QValueActor(nn.Linear(3, 4), spec=OneHot(4)), torch.randn(5, 3)
     compiled = torch.compile(actor, fullgraph=True, backend="aot_eager")
@@ -66,6 +127,9 @@ def test_actor_takes_a_tensor_and_compiles_whole():
         (lambda: QValueModule(), ValueError, "Pass a spec"),
         (lambda: QValueModule("onehots"), ValueError, "must be one of"),
         (lambda: QValueModule("one_hot", spec=Categorical(2)), ValueError, "contradicts"),
+        (lambda: QValueModule(OneHot(2), spec=Categorical(2)), ValueError, "contradicts"),
+        (lambda: QValueModule(OneHot(3), spec=OneHot(2)), ValueError, "contradicts"),
+        (lambda: QValueModule(Bounded(0, 1, 2)), TypeError, "Categorical, OneHot"),
         (lambda: QValueModule(spec=Bounded(0, 1, 2)), TypeError, "Categorical, OneHot"),
         (lambda: QValueModule("mult_one_hot"), ValueError, "var_nums"),
         (lambda: QValueModule("one_hot", safe=True), ValueError, "needs a spec"),

@@ -1,7 +1,6 @@
 """Greedy policies over distributions of returns (Bellemare, Dabney and Munos, 2017)."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from tensordict import NestedKey, TensorDictBase
@@ -74,12 +73,12 @@ class DistributionalQValueModule(QValueModule):
     .. math:: a = \operatorname*{arg\,max}_{a' \text{ allowed}} \sum_i z_i \, p_i(s, a')
 
     Args:
-        action_space: As for :class:`QValueModule`.
+        action_space: A name or a spec, as for :class:`QValueModule`.
         support: The returns :math:`z_i` of the atoms.
         action_value_key: The key of the log-probabilities. Defaults to ``"action_value"``.
         action_mask_key: The key of a mask that is true for the allowed actions.
         out_keys: The keys of the action and of the log-probabilities.
-        var_nums: For ``"mult_one_hot"``, the number of choices in each group.
+        var_nums: For ``"mult_one_hot"``, the number of choices in each group. Defaults to the spec's.
         spec: The action's spec, or a composite that holds it.
         safe: Whether to keep to the actions that the spec's own mask allows.
 
@@ -102,7 +101,7 @@ class DistributionalQValueModule(QValueModule):
 
     def __init__(
         self,
-        action_space: str | None,
+        action_space: str | TensorSpec | None,
         support: Tensor,
         action_value_key: NestedKey | None = None,
         action_mask_key: NestedKey | None = None,
@@ -117,7 +116,7 @@ class DistributionalQValueModule(QValueModule):
         super().__init__(
             action_space, action_value_key, action_mask_key, [*keys, "_"], var_nums, spec, safe
         )
-        self._out_keys = self._out_keys_apparent = keys
+        self.out_keys = keys
         if not isinstance(support, Tensor) or support.ndim != 1:
             raise ValueError("support must be a 1-D tensor, such as torch.linspace(-10, 10, 51).")
         self.register_buffer("support", support.detach().clone())
@@ -156,8 +155,8 @@ class DistributionalQValueActor(QValueActor):
         in_keys: The inputs of a plain network. Defaults to ``["observation"]``.
         spec: The action's spec, or a composite that holds it.
         safe: Whether to keep to the actions that the spec's own mask allows.
-        var_nums: For ``"mult_one_hot"``, the number of choices in each group.
-        action_space: As for :class:`QValueModule`.
+        var_nums: For ``"mult_one_hot"``, the number of choices in each group. Defaults to the spec's.
+        action_space: A name or a spec, as for :class:`QValueModule`.
         action_value_key: The key of the log-probabilities.
         action_mask_key: The key of a mask that is true for the allowed actions.
         make_log_softmax: False if the network gives log-probabilities already.
@@ -179,13 +178,13 @@ class DistributionalQValueActor(QValueActor):
 
     def __init__(
         self,
-        module: Any,
+        module: Callable[..., Tensor] | TensorDictModuleBase,
         support: Tensor,
         in_keys: Sequence[NestedKey] | None = None,
         spec: TensorSpec | None = None,
         safe: bool = False,
         var_nums: Sequence[int] | None = None,
-        action_space: str | None = None,
+        action_space: str | TensorSpec | None = None,
         action_value_key: NestedKey = "action_value",
         action_mask_key: NestedKey | None = None,
         make_log_softmax: bool = True,

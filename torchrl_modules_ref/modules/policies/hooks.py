@@ -1,11 +1,11 @@
 """Forward hooks that make a plain network of Q-values a greedy policy."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from tensordict import NestedKey, TensorDict
 from torch import Tensor, nn
 
+from torchrl_modules_ref.data import TensorSpec
 from torchrl_modules_ref.modules.policies.distributional import DistributionalQValueModule
 from torchrl_modules_ref.modules.policies.q_value import QValueModule
 
@@ -14,8 +14,8 @@ class QValueHook:
     """Has a network return the greedy action, its Q-values and the chosen value.
 
     Args:
-        action_space: ``"categorical"``, ``"one_hot"`` or ``"mult_one_hot"``.
-        var_nums: For ``"mult_one_hot"``, the number of choices in each group.
+        action_space: ``"categorical"``, ``"one_hot"``, ``"mult_one_hot"``, or the action's spec.
+        var_nums: For ``"mult_one_hot"``, the number of choices in each group. Defaults to the spec's.
         action_value_key: The name of the Q-values, in messages.
         action_mask_key: If given, the network's last input is a mask of the allowed actions.
         out_keys: The names of the results, as for :class:`QValueModule`.
@@ -31,7 +31,7 @@ class QValueHook:
 
     def __init__(
         self,
-        action_space: str,
+        action_space: str | TensorSpec,
         var_nums: Sequence[int] | None = None,
         action_value_key: NestedKey | None = None,
         action_mask_key: NestedKey | None = None,
@@ -40,8 +40,11 @@ class QValueHook:
         self.qvalue_model = QValueModule(
             action_space, action_value_key, action_mask_key, out_keys, var_nums
         )
+        self.qvalue_model.strict_shape = False  # a hook cannot tell the batch from the action
 
-    def __call__(self, net: nn.Module, observation: Any, values: Tensor) -> tuple[Tensor, ...]:
+    def __call__(
+        self, net: nn.Module, observation: Sequence[Tensor], values: Tensor
+    ) -> tuple[Tensor, ...]:
         greedy = self.qvalue_model
         data = TensorDict({greedy.action_value_key: values})
         if greedy.action_mask_key is not None:
@@ -54,9 +57,9 @@ class DistributionalQValueHook(QValueHook):
     """Has a network of log-probabilities over returns give the greedy action too, before them.
 
     Args:
-        action_space: ``"categorical"``, ``"one_hot"`` or ``"mult_one_hot"``.
+        action_space: ``"categorical"``, ``"one_hot"``, ``"mult_one_hot"``, or the action's spec.
         support: The returns of the atoms.
-        var_nums: For ``"mult_one_hot"``, the number of choices in each group.
+        var_nums: For ``"mult_one_hot"``, the number of choices in each group. Defaults to the spec's.
         action_value_key: The name of the log-probabilities, in messages.
         action_mask_key: If given, the network's last input is a mask of the allowed actions.
         out_keys: The names of the results, as for :class:`DistributionalQValueModule`.
@@ -73,7 +76,7 @@ class DistributionalQValueHook(QValueHook):
 
     def __init__(
         self,
-        action_space: str,
+        action_space: str | TensorSpec,
         support: Tensor,
         var_nums: Sequence[int] | None = None,
         action_value_key: NestedKey | None = None,
@@ -83,7 +86,10 @@ class DistributionalQValueHook(QValueHook):
         self.qvalue_model = DistributionalQValueModule(
             action_space, support, action_value_key, action_mask_key, out_keys, var_nums
         )
+        self.qvalue_model.strict_shape = False
 
-    def __call__(self, net: nn.Module, observation: Any, values: Tensor) -> tuple[Tensor, ...]:
+    def __call__(
+        self, net: nn.Module, observation: Sequence[Tensor], values: Tensor
+    ) -> tuple[Tensor, ...]:
         self.qvalue_model.to(values.device)  # a hook does not move with its network
         return super().__call__(net, observation, values)

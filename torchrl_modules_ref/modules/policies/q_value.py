@@ -1,7 +1,6 @@
 """Policies that take the action with the greatest Q-value."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from tensordict import NestedKey, TensorDictBase
@@ -14,7 +13,7 @@ from torchrl_modules_ref._core.compat.tracing import is_readable
 from torchrl_modules_ref._core.dispatching import dispatched
 from torchrl_modules_ref._core.keys import as_key, as_keys
 from torchrl_modules_ref._core.modes import thread_modes
-from torchrl_modules_ref.data import Composite, TensorSpec
+from torchrl_modules_ref.data import Categorical, Composite, MultiOneHot, OneHot, TensorSpec
 from torchrl_modules_ref.data.specs.discrete import one_hot
 from torchrl_modules_ref.modules.policies.action_spaces import action_space_of, action_spec_of
 from torchrl_modules_ref.modules.policies.direct import DirectModule
@@ -28,7 +27,7 @@ class QValueModule(TensorDictModuleBase):
 
     Args:
         action_space: ``"categorical"``, ``"one_hot"`` or ``"mult_one_hot"``. Defaults to the
-            encoding of ``spec``.
+            encoding of ``spec``. A spec will do too, and is then the default of ``spec``.
         action_value_key: The key of the Q-values. Defaults to ``"action_value"``.
         action_mask_key: The key of a mask that is true for the allowed actions.
         out_keys: The keys of the action, the Q-values and the chosen value, in that order.
@@ -59,7 +58,7 @@ class QValueModule(TensorDictModuleBase):
 
     def __init__(
         self,
-        action_space: str | None = None,
+        action_space: str | TensorSpec | None = None,
         action_value_key: NestedKey | None = None,
         action_mask_key: NestedKey | None = None,
         out_keys: Sequence[NestedKey] | None = None,
@@ -80,6 +79,15 @@ class QValueModule(TensorDictModuleBase):
             )
         self.out_keys = keys
         self._action_spec = action_spec_of(spec, keys[0])
+        if isinstance(action_space, TensorSpec):
+            given = action_spec_of(action_space, keys[0])
+            action_space = action_space_of(None, given)
+            if self._action_spec is None:
+                self._action_spec = given
+            elif _choices(given) != _choices(self._action_spec):
+                raise ValueError(
+                    f"action_space={given} contradicts the spec {self._action_spec}. Pass only one."
+                )
         if safe and self._action_spec is None:
             raise ValueError("safe=True needs a spec to keep the actions in.")
         self.action_space = action_space_of(action_space, self._action_spec)
@@ -113,10 +121,10 @@ class QValueModule(TensorDictModuleBase):
 
     def _choose(
         self, tensordict: TensorDictBase, values: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor, Any]:
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         """Returns the action, its value, the masked values and the mask."""
-        spec: Any = self._action_spec
-        width = spec.n if spec is not None else sum(self.var_nums or values.shape[-1:])
+        spec = self._action_spec
+        width = sum(_choices(spec) or self.var_nums or values.shape[-1:])
         if values.shape[-1:] != (width,):
             raise ValueError(
                 f"{self.action_value_key!r} has shape {list(values.shape)}, but there are {width} "
@@ -178,6 +186,13 @@ class QValueModule(TensorDictModuleBase):
         )
 
 
+def _choices(spec: TensorSpec | None) -> list[int] | None:
+    """Returns the number of choices in each group."""
+    if isinstance(spec, MultiOneHot):
+        return spec.nvec
+    return [spec.n] if isinstance(spec, (Categorical, OneHot)) else None
+
+
 class QValueActor(SafeSequential):
     """A greedy policy: a network of Q-values, followed by a :class:`QValueModule`.
 
@@ -187,7 +202,7 @@ class QValueActor(SafeSequential):
         spec: The action's spec, or a composite that holds it.
         safe: Whether to keep to the actions that the spec's own mask allows.
         action_space: ``"categorical"``, ``"one_hot"`` or ``"mult_one_hot"``. Defaults to the
-            encoding of ``spec``.
+            encoding of ``spec``. A spec will do too, and is then the default of ``spec``.
         action_value_key: The key of the Q-values. Defaults to ``"action_value"``.
         action_key: The key of the action. Defaults to ``"action"``.
         chosen_action_value_key: The key of its value. Defaults to ``"chosen_action_value"``.
@@ -214,12 +229,12 @@ class QValueActor(SafeSequential):
 
     def __init__(
         self,
-        module: Any,
+        module: Callable[..., Tensor] | TensorDictModuleBase,
         *,
         in_keys: Sequence[NestedKey] | None = None,
         spec: TensorSpec | None = None,
         safe: bool = False,
-        action_space: str | None = None,
+        action_space: str | TensorSpec | None = None,
         action_value_key: NestedKey | None = None,
         action_key: NestedKey | None = None,
         chosen_action_value_key: NestedKey | None = None,
@@ -237,7 +252,7 @@ class QValueActor(SafeSequential):
         )
         self._chain(q_network(module, in_keys, values_key), greedy)
 
-    def _chain(self, *modules: Any) -> None:
+    def _chain(self, *modules: TensorDictModuleBase) -> None:
         super().__init__(*modules)
         greedy = modules[-1]
         others = [key for key in modules[0].out_keys if key not in greedy.out_keys]
@@ -245,7 +260,11 @@ class QValueActor(SafeSequential):
         self.action_space, self.action_value_key = greedy.action_space, greedy.action_value_key
 
 
-def q_network(module: Any, in_keys: Sequence[NestedKey] | None, key: NestedKey) -> Any:
+def q_network(
+    module: Callable[..., Tensor] | TensorDictModuleBase,
+    in_keys: Sequence[NestedKey] | None,
+    key: NestedKey,
+) -> TensorDictModuleBase:
     """Returns a tensordict module that writes the network's values at ``key``."""
     if not isinstance(module, TensorDictModuleBase):
         return DirectModule(
