@@ -162,6 +162,9 @@ def test_the_mode_is_confined_restored_and_traced():
         raise ZeroDivisionError
     assert [*seen, recurrent_mode()] == [None, True, None]
 
+
+@pytest.mark.slow
+def test_the_mode_compiles_whole():
     def f(x):
         with set_recurrent_mode():
             x = x + recurrent_mode()
@@ -210,9 +213,7 @@ def test_a_step_replaces_a_stale_state(rnn):
     assert not data[rnn.in_keys[1]].any()
 
 
-@pytest.mark.parametrize("double_dqn", [False, True])
-@pytest.mark.parametrize("layout", ["rows", "flat", "sampled"])
-def test_dqn_on_slices_equals_a_loop(rnn, layout, double_dqn):
+def dqn_on_slices(rnn, double_dqn):
     head = TensorDictModule(nn.Linear(rnn._network._widths[0], 3), "y", "action_value")
     actor = TensorDictSequential(rnn, head, QValueModule("categorical"))
     loss = DQNLoss(actor, double_dqn=double_dqn, reduction="none")
@@ -220,6 +221,13 @@ def test_dqn_on_slices_equals_a_loop(rnn, layout, double_dqn):
         weight.data += torch.randn_like(weight)
     data = episodes(rnn, 4, 5, rate=0).set("action", torch.randint(3, (4, 5)))
     data["next", "done"][:, -1] = True
+    return actor, loss, data
+
+
+@pytest.mark.parametrize("double_dqn", [False, True])
+@pytest.mark.parametrize("layout", ["rows", "flat", "sampled"])
+def test_dqn_on_slices_equals_a_loop(rnn, layout, double_dqn):
+    actor, loss, data = dqn_on_slices(rnn, double_dqn)
     (now, online), (_, target) = stepped(actor, data), stepped(loss.target_value_network, data)
     best = (online if double_dqn else target)["action"]
     value, later = (
@@ -231,11 +239,16 @@ def test_dqn_on_slices_equals_a_loop(rnn, layout, double_dqn):
         data.set("index", torch.arange(20).view(4, 5))["is_init"][:, 0] = True
     data = data if layout == "rows" else data.reshape(-1)
     assert_close(loss(data)["loss"].flatten(), expected.flatten(), atol=1e-4, rtol=1e-4)
-    if layout == "sampled" and double_dqn and isinstance(rnn, GRUModule):
-        compiled = torch.compile(loss, fullgraph=True, backend="eager")
-        assert_close(compiled(data[3:7])["loss"], loss(data[3:7])["loss"])
     with pytest.raises(KeyError, match="InitTracker"):
         loss(data.exclude("is_init"))
+
+
+@pytest.mark.slow
+def test_dqn_on_slices_compiles_whole():
+    _, loss, data = dqn_on_slices(KINDS["gru"](), double_dqn=True)
+    data.set("index", torch.arange(20).view(4, 5))["is_init"][:, 0] = True
+    data, compiled = data.reshape(-1), torch.compile(loss, fullgraph=True, backend="eager")
+    assert_close(compiled(data[3:7])["loss"], loss(data[3:7])["loss"])
 
 
 @pytest.mark.parametrize("stored", [True, False])
@@ -336,6 +349,7 @@ def test_chunks_are_played_in_turn_and_dropped_at_resets(batched, key):
     assert sum(rows) == (count % 2 == 0).sum()
 
 
+@pytest.mark.slow
 def test_the_chunk_player_compiles_whole():
     policy, data = chunked(modules, replan_interval=2), planned()
     compiled = torch.compile(policy, fullgraph=True, backend="eager")

@@ -74,6 +74,7 @@ def test_any_batch_shape_and_a_discarded_output(batch):
     assert_close(out["state"][..., 1:, :], out["next", "state"][..., :-1, :])
 
 
+@pytest.mark.slow
 def test_a_compiled_step_gives_the_same_and_is_compiled_once():
     graphs = []
 

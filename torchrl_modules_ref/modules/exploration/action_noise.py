@@ -1,9 +1,9 @@
 """Noise that is added to continuous actions."""
 
 import math
-from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from tensordict import NestedKey, TensorDictBase
 from tensordict.utils import expand_as_right
 from torch import Tensor
@@ -29,11 +29,11 @@ class _ActionNoise(Annealed):
         return action
 
     def _write(self, tensordict: TensorDictBase, action: Tensor, project: bool) -> TensorDictBase:
-        if project and self._action_spec is None:
+        if not project:
+            return tensordict.set(self.action_key, action)
+        if self._action_spec is None:
             raise ValueError(f"{type(self).__name__} needs the action's spec. Pass or set `spec`.")
-        return tensordict.set(
-            self.action_key, projected(self._action_spec, action) if project else action
-        )
+        return tensordict.set(self.action_key, projected(self._action_spec, action))
 
 
 class AdditiveGaussianModule(_ActionNoise):
@@ -170,7 +170,7 @@ class OrnsteinUhlenbeckProcessModule(_ActionNoise):
         mu: float = 0.0,
         sigma: float = 0.2,
         dt: float = 0.01,
-        x0: Any = None,
+        x0: Tensor | ArrayLike | None = None,
         sigma_min: float | None = None,
         n_steps_annealing: int = 1000,
         *,
@@ -210,7 +210,7 @@ class OrnsteinUhlenbeckProcessModule(_ActionNoise):
         offset, steps = (
             x.masked_fill(expand_as_right(rows_of(first, x), x), 0) for x in (offset, steps)
         )
-        sigma: Any = self.sigma
+        sigma: Tensor | float = self.sigma
         if self.sigma_min is not None:
             progress = expand_as_right((steps / self.n_steps_annealing).clamp(max=1), action)
             sigma = sigma + (self.sigma_min - sigma) * progress.to(action.dtype)
@@ -222,7 +222,7 @@ class OrnsteinUhlenbeckProcessModule(_ActionNoise):
         )
         return tensordict.set(self._memory[0], offset).set(self._memory[1], steps + 1)
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: object) -> None:
         state.pop(f"{prefix}ou._empty_tensor_device", None)  # TorchRL's layout
         if f"{prefix}ou.x0" in state:
             state[f"{prefix}x0"] = state.pop(f"{prefix}ou.x0")

@@ -1,7 +1,7 @@
 """What the exploration modules share: an action's spec, and a strength that falls linearly."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Self
 
 import torch
 from tensordict import NestedKey, TensorDictBase
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchrl_modules_ref._core.checks import check_positive_int, require
 from torchrl_modules_ref._core.coefficients import ModuleWithCoefficients
+from torchrl_modules_ref._core.compat.tensordict_nn import buffer_of
 from torchrl_modules_ref._core.keys import as_key, key_path
 from torchrl_modules_ref._core.modes import ExplorationType, exploration_type
 from torchrl_modules_ref.data import Composite, TensorSpec
@@ -20,7 +21,7 @@ from torchrl_modules_ref.modules.policies.output_specs import moved
 class Annealed(ModuleWithCoefficients):
     """Keeps the buffers ``<name>``, ``<name>_init`` and ``<name>_end``."""
 
-    _action_spec: Any
+    _action_spec: TensorSpec | None
 
     def __init__(
         self,
@@ -44,7 +45,7 @@ class Annealed(ModuleWithCoefficients):
             self._register_coefficient(name + suffix, value, device)
 
     @property
-    def spec(self) -> Any:
+    def spec(self) -> Composite:
         """The spec of the output."""
         return Composite({self.action_key: self._action_spec})
 
@@ -57,7 +58,7 @@ class Annealed(ModuleWithCoefficients):
         if frames < 0:
             raise ValueError(f"frames must be 0 or more, got {frames}.")
         now, start, end = (
-            self._buffers[self._strength + suffix] for suffix in ("", "_init", "_end")
+            buffer_of(self, self._strength + suffix) for suffix in ("", "_init", "_end")
         )
         now.copy_(torch.maximum(now - (start - end) * (frames / self.annealing_num_steps), end))
 
@@ -70,8 +71,9 @@ class Annealed(ModuleWithCoefficients):
         group = key_path(self.action_key)[:-1]
         return (tensordict.get(group) if group else tensordict).shape
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        self._action_spec = moved(self._action_spec, fn)
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        if self._action_spec is not None:
+            self._action_spec = moved(self._action_spec, fn)
         return super()._apply(fn, recurse)
 
 

@@ -2,7 +2,6 @@
 
 import uuid
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDictBase
@@ -49,7 +48,7 @@ class ConsistentDropout(nn.Module):
         check_unit_interval("p", p)
         self.p = p
 
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Any:
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
         """Returns the output and the mask in training mode, and only ``x`` in evaluation mode."""
         if not self.training:
             return x
@@ -142,6 +141,6 @@ class _MaskPrimer(TensorDictPrimer):
         super().__init__({key: spec}, default_value=1, expand_specs=True)
         self.p = p
 
-    def _values(self, tensordict: TensorDictBase) -> dict[NestedKey, Any]:
+    def _values(self, tensordict: TensorDictBase) -> dict[NestedKey, Tensor]:
         ones = super()._values(tensordict)
         return {key: nn.functional.dropout(x, self.p) for key, x in ones.items()}

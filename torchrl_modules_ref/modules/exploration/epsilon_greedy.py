@@ -55,6 +55,7 @@ class EGreedyModule(Annealed):
     """
 
     eps: Tensor
+    _action_spec: TensorSpec
 
     def __init__(
         self,

@@ -14,7 +14,7 @@ from torchrl_modules_ref._core.modes import ExplorationType, exploration_type, t
 class _LazyNoise(UninitializedBuffer):
     """An uninitialised buffer that ``deepcopy`` accepts."""
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         like: dict[str, Any] = {"device": self.device, "dtype": self.dtype}
         return _LazyNoise(**like)
 

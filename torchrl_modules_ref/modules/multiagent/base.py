@@ -133,7 +133,7 @@ class MultiAgentNetBase(nn.Module):
         """Draws new parameters for every agent."""
         self.params.apply(lambda layer: getattr(layer, "reset_parameters", lambda: None)())
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
         # TorchRL saves under this name: every tensor without use_td_params, else unused buffers.
         other = f"{prefix}_empty_net."
         for key in [key for key in state_dict if key.startswith(other)]:

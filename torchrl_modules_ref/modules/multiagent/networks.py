@@ -83,8 +83,8 @@ class MultiAgentMLP(MultiAgentNetBase):
 
     def _run_unshared(self, x: Tensor, dim: int) -> Tensor:
         """Runs a plain perceptron as batched matrix products, which spares the cost of vmap."""
-        mlp: Any = self.params
-        if not _is_plain(mlp, x.shape[-1]):
+        mlp = self.params
+        if type(mlp) is not MLP or not _is_plain(mlp, x.shape[-1]):
             return super()._run_unshared(x, dim)
         batch, n = x.shape[:dim], self.n_agents
         x = x.reshape(math.prod(batch), 1 if self.centralized else n, x.shape[-1])
@@ -169,9 +169,9 @@ class MultiAgentConvNet(MultiAgentNetBase):
         return inputs.flatten(-4, -3) if self.centralized else inputs
 
 
-def _is_plain(mlp: nn.Module, width: int) -> bool:
+def _is_plain(mlp: MLP, width: int) -> bool:
     """Whether it takes this width, and has only linear layers and activations, without hooks."""
-    if type(mlp) is not MLP or getattr(next(iter(mlp)), "in_features", None) != width:
+    if getattr(next(iter(mlp)), "in_features", None) != width:
         return False
     return all(type(x) in (MLP, nn.Linear, *ELEMENTWISE) and not has_hooks(x) for x in (mlp, *mlp))
 

@@ -11,7 +11,11 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
-RESETS = ("reset_parameters", "_reset_parameters")
+from torchrl_modules_ref._core.compat.tensordict_nn import (
+    RESET_METHODS,
+    on_other_tensors,
+    registered_tensors,
+)
 
 
 def tensors_of(network: nn.Module) -> dict[str, Tensor]:
@@ -57,11 +61,10 @@ def call(
         def one_agent(x: Tensor, *own: Tensor) -> Tensor:  # the swap happens only in the trace
             return torch.func.functional_call(network, dict(zip(named, own, strict=True)), (x,))
     else:
-        groups = (group for m in network.modules() for group in (m._parameters, m._buffers))
-        stacks = [tensor for group in groups for tensor in group.values() if tensor is not None]
+        stacks = registered_tensors(network)
 
         def one_agent(x: Tensor, *own: Tensor) -> Tensor:
-            return _view(network, dict(zip(map(id, stacks), own, strict=True)))(x)
+            return on_other_tensors(network, dict(zip(map(id, stacks), own, strict=True)))(x)
 
     if in_dim is not None:  # torch.export cannot follow vmap's own moves of a dimension
         x, in_dim = x.movedim(in_dim, 0), 0
@@ -69,26 +72,10 @@ def call(
     return mapped(x, *stacks).movedim(0, out_dim)
 
 
-def _view(layer: nn.Module, tensors: dict[int, Tensor]) -> nn.Module:
-    """A throwaway copy of a layer that has other tensors, given by the ids of its own."""
-    view = object.__new__(type(layer))
-    state = vars(view)
-    state.update(vars(layer))
-    for kind in ("_parameters", "_buffers"):
-        state[kind] = {name: tensors.get(id(x), x) for name, x in state[kind].items()}
-    state["_modules"] = {
-        name: None if child is None else _view(child, tensors)
-        for name, child in layer._modules.items()
-    }
-    for name in RESETS:
-        state.pop(name, None)
-    return view
-
-
 def _reset_by_agent(network: nn.Module) -> None:
     """Makes each layer reset one agent at a time, or it would take its fan-in from the stack."""
     for layer in network.modules():
-        for name in RESETS:
+        for name in RESET_METHODS:
             if hasattr(type(layer), name) and not isinstance(layer, LazyModuleMixin):
                 vars(layer)[name] = functools.partial(_reset_each, layer, name)
 
@@ -98,6 +85,6 @@ def _reset_each(layer: nn.Module, method: str) -> None:
     stacks = [x for x in tensors_of(layer).values() if not is_lazy(x)]
     for agent in range(len(stacks[0]) if stacks else 0):
         own = {id(x): x[agent].clone() for x in stacks}
-        getattr(_view(layer, own), method)()
+        getattr(on_other_tensors(layer, own), method)()
         for x in stacks:
             x[agent] = own[id(x)]

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import _has_any_global_hook
 
+from torchrl_modules_ref._core.compat.tensordict_nn import has_global_hooks, is_view
 from torchrl_modules_ref._core.compat.tracing import has_hooks, is_traced
 
 LayerKwargs = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
@@ -42,12 +42,15 @@ def build(
     return factory(*args, **kwargs).to(device)
 
 
-_IN_PLACE: dict[Any, Callable[[Tensor], Tensor]] = {nn.Tanh: torch.tanh_, nn.ReLU: torch.relu_}
+_IN_PLACE: dict[type | None, Callable[[Tensor], Tensor]] = {
+    nn.Tanh: torch.tanh_,
+    nn.ReLU: torch.relu_,
+}
 
 
 def through(layers: Collection[Any], x: Tensor) -> Tensor:
     """Runs layers in order. Plain linear layers are called as functions, and activated in place."""
-    direct = not is_traced() and type(x) is Tensor and not _has_any_global_hook()
+    direct = not is_traced() and type(x) is Tensor and not has_global_hooks()
     kinds = [type(layer) if direct and not has_hooks(layer) else None for layer in layers]
     batch = None
     if direct and x.ndim > 2 and all(kind is nn.Linear or kind in _IN_PLACE for kind in kinds):
@@ -56,7 +59,7 @@ def through(layers: Collection[Any], x: Tensor) -> Tensor:
     for layer, kind in zip(layers, kinds, strict=True):
         if kind is nn.Linear:
             x = nn.functional.linear(x, layer.weight, layer.bias)
-            spare = x._base is None  # changing a view would cost the backward pass a copy
+            spare = not is_view(x)  # changing a view would cost the backward pass a copy
         else:
             x, spare = _IN_PLACE[kind](x) if spare and kind in _IN_PLACE else layer(x), False
     return x if batch is None else x.unflatten(0, batch)

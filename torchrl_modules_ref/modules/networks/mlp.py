@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torchrl_modules_ref._core.checks import check_positive_int
+from torchrl_modules_ref._core.compat.tensordict_nn import children_of
 from torchrl_modules_ref.modules.exploration.noisy import NoisyLazyLinear, NoisyLinear
 from torchrl_modules_ref.modules.networks.layers import (
     LayerKwargs,
@@ -19,7 +20,7 @@ from torchrl_modules_ref.modules.networks.layers import (
 )
 
 # The layer to start with when the input width is not known yet.
-LAZY_LAYERS: dict[Any, Callable[..., nn.Module]] = {
+LAZY_LAYERS: dict[Callable[..., nn.Module], Callable[..., nn.Module]] = {
     nn.Linear: nn.LazyLinear,
     NoisyLinear: NoisyLazyLinear,
 }
@@ -117,13 +118,14 @@ class MLP(Layers):
     def forward(self, *inputs: Tensor) -> Tensor:
         """Runs the layers on the inputs, joined along their last dimension."""
         x = inputs[0] if len(inputs) == 1 else torch.cat(inputs, -1)
-        width = self.in_features or getattr(self._modules["0"], "in_features", 0)
+        layers = children_of(self)
+        width = self.in_features or getattr(layers["0"], "in_features", 0)
         if width and x.shape[-1:] != (width,):  # a lazy layer's is 0 until its first call
             raise ValueError(
                 f"MLP has in_features={width}, but its input has shape {list(x.shape)}. Build it "
                 "with that width, or with None to take the width from the first call."
             )
-        x = through(self._modules.values(), x)
+        x = through(layers.values(), x)
         return x if self._out_shape is None else x.reshape(*x.shape[:-1], *self._out_shape)
 
 

@@ -1,7 +1,5 @@
 """The base class of the planners."""
 
-from typing import Any
-
 import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
@@ -59,9 +57,13 @@ class MPCPlannerBase(ModuleWithCoefficients):
         self.env, self.action_key = env, as_key(action_key, "action_key")
         self.in_keys = list(dict.fromkeys([*env.observation_keys, *env.state_keys]))
         self.out_keys = [self.action_key]
-        spec: Any = action_spec_of(env.full_action_spec, self.action_key)
+        spec = action_spec_of(env.full_action_spec, self.action_key)
         # A cast of the planner reaches this buffer, and through it the actions.
-        self.register_buffer("_like_action", torch.empty(0, dtype=spec.dtype), persistent=False)
+        self.register_buffer(
+            "_like_action",
+            torch.empty(0, dtype=None if spec is None else spec.dtype),
+            persistent=False,
+        )
 
     @property
     def action_spec(self) -> TensorSpec:
@@ -84,9 +86,9 @@ class MPCPlannerBase(ModuleWithCoefficients):
         action = self.planning(tensordict.copy())
         return tensordict.set(self.action_key, self.action_spec.project(action))
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: object) -> None:
         for key in list(state):  # TorchRL saves the environment a second time, as "module"
             name = key.removeprefix(f"{prefix}module.")
-            if name != key and f"{prefix}env.{name}" in state and "module" not in self._modules:
+            if name != key and f"{prefix}env.{name}" in state and not hasattr(self, "module"):
                 del state[key]
         super()._load_from_state_dict(state, prefix, *args)

@@ -1,8 +1,7 @@
 """Model-predictive path integral control."""
 
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
@@ -67,7 +66,7 @@ class MPPIPlanner(SamplingPlanner):
     def __init__(
         self,
         env: EnvBase,
-        advantage_module: Any,
+        advantage_module: Callable[[TensorDictBase], TensorDictBase],
         temperature: float,
         planning_horizon: int,
         optim_steps: int,

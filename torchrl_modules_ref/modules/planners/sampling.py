@@ -1,7 +1,6 @@
 """The search that CEM and MPPI share: draw plans from a Gaussian, and refit it to the best."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDictBase
@@ -39,14 +38,18 @@ class SamplingPlanner(MPCPlannerBase):
         self.reward_key = as_key(reward_key, "reward_key")
         if top_k > num_candidates:
             raise ValueError(f"top_k={top_k} must be at most num_candidates={num_candidates}.")
+        self._continuous_spec()
+
+    def _continuous_spec(self) -> Bounded | Unbounded:
         spec = self.action_spec
         if not (isinstance(spec, Bounded | Unbounded) and spec.dtype.is_floating_point):
             raise TypeError(f"{type(self).__name__} plans continuous actions, but has {spec}.")
+        return spec
 
     @torch.no_grad()
     def planning(self, tensordict: TensorDictBase) -> Tensor:
         """Returns the first action of the mean plan."""
-        spec: Any = self.action_spec
+        spec = self._continuous_spec()
         fix = "Pass a tensordict from the environment's reset() or step_mdp()."
         state = [require(tensordict, key, self, fix) for key in self.in_keys]
         device = next((x.device for x in state if isinstance(x, Tensor)), spec.device)

@@ -8,6 +8,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from torchrl_modules_ref._core.checks import require
+from torchrl_modules_ref._core.compat.tensordict_nn import buffer_of
 from torchrl_modules_ref._core.dispatching import dispatched
 from torchrl_modules_ref._core.keys import as_keys, key_path
 from torchrl_modules_ref.data import Bounded, TensorSpec
@@ -69,7 +70,9 @@ class TanhModule(TensorDictModuleBase):
         """Writes the squashed entries."""
         values = [require(tensordict, key, self, "Put the network first.") for key in self.in_keys]
         for key, name, value in zip(self.out_keys_source, self._names, values, strict=True):
-            low, high = (self._buffers[f"{name}_{end}"].to(value.dtype) for end in ("low", "high"))
+            low, high = (
+                buffer_of(self, f"{name}_{end}").to(value.dtype) for end in ("low", "high")
+            )
             share = value.tanh()
             if self.clamp:
                 limit = 1 - torch.finfo(share.dtype).resolution

@@ -3,22 +3,30 @@
 from typing import Any
 
 from tensordict import TensorDict
-from tensordict.nn import TensorDictModule, TensorDictSequential, skip_existing
+from tensordict.nn import TensorDictSequential, skip_existing
 from torch import Tensor
 
 from torchrl_modules_ref._core.compat.entries import look_up, store
+from torchrl_modules_ref._core.compat.tensordict_nn import (
+    FinishingModule,
+    call_network,
+    has_named_inputs,
+    is_plain_sequence,
+    parts_of,
+    write_results,
+)
 
 
-class DirectModule(TensorDictModule):
+class DirectModule(FinishingModule):
     """Goes straight to the network when a call has plain tensors and no options."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Calls the network on the entries at ``in_keys``, and writes its results at ``out_keys``."""
-        if is_plain_call(args, kwargs) and self.inplace is True and self._kwargs is None:
+        if is_plain_call(args, kwargs) and self.inplace is True and not has_named_inputs(self):
             data = args[0]
             inputs = [look_up(data, key) for key in self.in_keys]
             if all(type(x) is Tensor for x in inputs):
-                return self._write(data, self._call_module(inputs))
+                return self._write(data, call_network(self, inputs))
         return super().forward(*args, **kwargs)
 
     def _writes_plainly(self) -> bool:
@@ -38,7 +46,7 @@ class DirectModule(TensorDictModule):
             results = () if results is None else (results,)
         if len(results) != len(keys):
             raise ValueError(f"The network gave {len(results)} results, for the out_keys {keys}.")
-        return self._write_to_tensordict(data, results, None, keys)
+        return write_results(self, data, results, keys)
 
 
 class DirectSequence(TensorDictSequential):
@@ -54,15 +62,5 @@ class DirectSequence(TensorDictSequential):
         return data
 
 
-def is_plain_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def is_plain_call(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
     return len(args) == 1 and not kwargs and type(args[0]) is TensorDict and not skip_existing()
-
-
-def is_plain_sequence(sequence: Any) -> bool:
-    return sequence.inplace is None and not (
-        sequence.partial_tolerant or sequence._select_before_return
-    )
-
-
-def parts_of(sequence: Any) -> list[Any]:
-    return list(sequence._modules["module"]._modules.values())

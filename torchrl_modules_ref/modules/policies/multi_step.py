@@ -1,7 +1,6 @@
 """Plays chunks of actions one step at a time."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDictBase
@@ -108,11 +107,12 @@ class MultiStepActorWrapper(TensorDictModuleBase):
             )
         counter = look_up(tensordict, self.counter_key)
         held = {key: self._held(tensordict, key) for key in self._kept}
-        if counter is None or any(held[key] is None for key in self.chunk_keys):
+        chunks = [x for x in (held[key] for key in self.chunk_keys) if x is not None]
+        if counter is None or len(chunks) < len(self.chunk_keys):
             counter = torch.zeros_like(is_init, dtype=torch.int32)
         else:
             first = self.chunk_keys[0]
-            used_up = counter >= self._interval(held[first].shape[_time_dim(tensordict, first)])
+            used_up = counter >= self._interval(chunks[0].shape[_time_dim(tensordict, first)])
             counter = torch.where(used_up | is_init.bool().view_as(counter), 0, counter)
         counter = counter.view(batch)
         for key, value in self._planned(tensordict, held, counter == 0).items():
@@ -138,18 +138,21 @@ class MultiStepActorWrapper(TensorDictModuleBase):
             raise ValueError(f"replan_interval={interval} is more than a chunk's {length} steps.")
         return interval
 
-    def _held(self, tensordict: TensorDictBase, key: NestedKey) -> Any:
+    def _held(self, tensordict: TensorDictBase, key: NestedKey) -> Tensor | None:
         """Returns an output of the last plan. A step has moved those under "next" to the root."""
         path = key_path(self._kept[key])
         return look_up(tensordict, path[1:] if path[0] == "next" else self._kept[key])
 
-    def _planned(self, tensordict: Any, held: dict[NestedKey, Any], due: Tensor) -> Any:
+    def _planned(
+        self, tensordict: TensorDictBase, held: dict[NestedKey, Tensor | None], due: Tensor
+    ) -> dict[NestedKey, Tensor]:
         """Returns the actor's outputs: new ones in the rows that are due, and else those held."""
-        if is_readable(due) and not due.all() and all(x is not None for x in held.values()):
+        found = {key: old for key, old in held.items() if old is not None}
+        if is_readable(due) and not due.all() and len(found) == len(held):
             if not due.any():
-                return held
+                return found
             plan = self.actor(tensordict[due])
-            return {key: old.index_put((due,), plan.get(key)) for key, old in held.items()}
+            return {key: old.index_put((due,), plan.get(key)) for key, old in found.items()}
         plan = self.actor(tensordict.copy())
         return {
             key: plan.get(key)

@@ -1,6 +1,6 @@
 """A policy and a critic in one module, with or without a shared trunk."""
 
-from typing import Any
+from typing import Protocol
 
 import torch
 from tensordict.nn import TensorDictModuleBase
@@ -12,11 +12,11 @@ from torchrl_modules_ref.modules.policies.value_operator import ValueOperator
 
 
 class _Heads(SafeSequential):
-    def get_policy_head(self) -> Any:
+    def get_policy_head(self) -> TensorDictModuleBase:
         """Returns the policy without any trunk."""
         return self.module[-2]
 
-    def get_value_head(self) -> Any:
+    def get_value_head(self) -> TensorDictModuleBase:
         """Returns the critic without any trunk."""
         return self.module[-1]
 
@@ -48,11 +48,11 @@ class ActorCriticWrapper(_Heads):
     ) -> None:
         super().__init__(policy_operator, value_operator)
 
-    def get_policy_operator(self) -> Any:
+    def get_policy_operator(self) -> TensorDictModuleBase:
         """Returns the policy."""
         return self.get_policy_head()
 
-    def get_value_operator(self) -> Any:
+    def get_value_operator(self) -> TensorDictModuleBase:
         """Returns the critic."""
         return self.get_value_head()
 
@@ -92,11 +92,11 @@ class ActorValueOperator(_Heads):
     ) -> None:
         super().__init__(common_operator, policy_operator, value_operator)
 
-    def get_policy_operator(self) -> Any:
+    def get_policy_operator(self) -> TensorDictModuleBase:
         """Returns the trunk and the policy's head, which share their weights with this module."""
         return sequence_of(self.module[0], self.get_policy_head())
 
-    def get_value_operator(self) -> Any:
+    def get_value_operator(self) -> TensorDictModuleBase:
         """Returns the trunk and the critic's head, which share their weights with this module."""
         return SafeSequential(self.module[0], self.get_value_head())
 
@@ -140,15 +140,22 @@ class ActorCriticOperator(ActorValueOperator):
             )
         super().__init__(common_operator, policy_operator, value_operator)
 
-    def get_critic_operator(self) -> Any:
+    def get_critic_operator(self) -> TensorDictModuleBase:
         """Returns the whole module, which values the policy's own action."""
         return self
 
-    def get_value_operator(self) -> Any:
+    def get_value_operator(self) -> TensorDictModuleBase:
         """Refuses, because this critic values actions and not states."""
         raise RuntimeError(
             "This critic values actions. Use get_critic_operator() or get_value_head()."
         )
+
+
+class _LanguageModel(Protocol):
+    @property
+    def base_model(self) -> nn.Module: ...
+
+    def get_output_embeddings(self) -> nn.Linear | None: ...
 
 
 class LMHeadActorValueOperator(ActorValueOperator):
@@ -180,7 +187,7 @@ class LMHeadActorValueOperator(ActorValueOperator):
         ([0.25], torch.Size([1, 1]))
     """
 
-    def __init__(self, base_model: Any) -> None:
+    def __init__(self, base_model: _LanguageModel) -> None:
         head = getattr(base_model, "get_output_embeddings", lambda: None)()
         if head is None:
             raise TypeError(

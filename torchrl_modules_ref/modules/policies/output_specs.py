@@ -1,7 +1,7 @@
 """The specs of a module's outputs, and keeping the outputs inside them."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Self, TypeVar
 
 import torch
 from tensordict import NestedKey, TensorDictBase
@@ -9,6 +9,8 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from torchrl_modules_ref.data import Composite, TensorSpec
+
+Spec = TypeVar("Spec", bound=TensorSpec)
 
 
 def specs_by_key(spec: TensorSpec | None, keys: Sequence[NestedKey]) -> Composite:
@@ -28,7 +30,7 @@ def specs_by_key(spec: TensorSpec | None, keys: Sequence[NestedKey]) -> Composit
     return Composite({key: None if spec is None else spec.clone() for key in keys})
 
 
-def _under(key: Any, parent: Any) -> bool:
+def _under(key: NestedKey, parent: NestedKey) -> bool:
     prefix = (parent,) if isinstance(parent, str) else parent
     return key == parent or (isinstance(key, tuple) and key[: len(prefix)] == prefix)
 
@@ -40,7 +42,7 @@ def projected(spec: TensorSpec, value: Tensor) -> Tensor:
     return spec.project(value)
 
 
-def moved(spec: Any, fn: Callable[[Tensor], Tensor]) -> Any:
+def moved(spec: Spec, fn: Callable[[Tensor], Tensor]) -> Spec:
     """Follows ``Module.to`` to a device. A cast leaves a spec alone, as it would round the bounds."""
     leaves = spec.values(True, True) if isinstance(spec, Composite) else [spec]
     source = next((leaf.device for leaf in leaves if leaf is not None), None)
@@ -86,7 +88,7 @@ class WithSpecs(TensorDictModuleBase):
                 tensordict.set(key, projected(spec, value))
         return tensordict
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         if "_spec" in vars(self):
             self._spec = moved(self._spec, fn)
         return super()._apply(fn, recurse)

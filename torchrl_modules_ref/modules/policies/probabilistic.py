@@ -3,7 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from tensordict import NestedKey, TensorDictBase
@@ -12,24 +12,38 @@ from tensordict.nn import (
     ProbabilisticTensorDictModule,
     ProbabilisticTensorDictSequential,
     TensorDictModuleBase,
+    TensorDictSequential,
     interaction_type,
     set_interaction_type,
 )
 from torch import Tensor
+from torch.distributions import Distribution
 
 from torchrl_modules_ref._core.checks import require
 from torchrl_modules_ref._core.compat.entries import store
-from torchrl_modules_ref._core.dispatching import dispatched
+from torchrl_modules_ref._core.compat.tensordict_nn import (
+    FinishingSampler,
+    ends_in_a_draw,
+    has_generator,
+    is_plain_sequence,
+    parts_of,
+    value_of,
+)
 from torchrl_modules_ref._core.keys import as_keys, key_path
 from torchrl_modules_ref.data import Bounded, Composite, TensorSpec
-from torchrl_modules_ref.modules.distributions.base import ActionDistribution
 from torchrl_modules_ref.modules.distributions.delta import Delta
-from torchrl_modules_ref.modules.policies.direct import is_plain_call, is_plain_sequence, parts_of
+from torchrl_modules_ref.modules.distributions.foreign import (
+    MakeDistribution,
+    build,
+    is_ours,
+    is_torchs,
+)
+from torchrl_modules_ref.modules.policies.direct import is_plain_call
 from torchrl_modules_ref.modules.policies.output_specs import WithSpecs
 from torchrl_modules_ref.modules.policies.safe import SafeSequential, SpecsOfParts
 
 
-class SafeProbabilisticModule(WithSpecs, ProbabilisticTensorDictModule):
+class SafeProbabilisticModule(WithSpecs, FinishingSampler):
     """Builds a distribution from entries, and writes a value of it.
 
     The exploration type says which value: a sample, or else the mode, the mean and so on.
@@ -48,7 +62,6 @@ class SafeProbabilisticModule(WithSpecs, ProbabilisticTensorDictModule):
         return_log_prob: Whether to write the value's log-probability.
         log_prob_keys: Where to write those of a composite distribution.
         log_prob_key: Where to write it. Defaults to ``"<out key>_log_prob"``.
-        cache_dist: Passed on to tensordict's module, which no longer caches.
         n_empirical_estimate: The number of samples for a mean that has no closed form.
         num_samples: The shape of new leading dimensions of samples.
         generator: The source of random numbers, its seed, or the key of either.
@@ -77,12 +90,11 @@ class SafeProbabilisticModule(WithSpecs, ProbabilisticTensorDictModule):
         *,
         safe: bool = False,
         default_interaction_type: InteractionType | str = InteractionType.DETERMINISTIC,
-        distribution_class: Callable[..., Any] = Delta,
-        distribution_kwargs: Mapping[str, Any] | None = None,
+        distribution_class: MakeDistribution = Delta,
+        distribution_kwargs: Mapping[str, object] | None = None,
         return_log_prob: bool = False,
         log_prob_keys: Sequence[NestedKey] | None = None,
         log_prob_key: NestedKey | None = None,
-        cache_dist: bool = False,
         n_empirical_estimate: int = 1000,
         num_samples: int | torch.Size | None = None,
         generator: torch.Generator | int | NestedKey | None = None,
@@ -96,7 +108,6 @@ class SafeProbabilisticModule(WithSpecs, ProbabilisticTensorDictModule):
             return_log_prob=return_log_prob,
             log_prob_keys=None if log_prob_keys is None else list(log_prob_keys),
             log_prob_key=log_prob_key,
-            cache_dist=cache_dist,
             n_empirical_estimate=n_empirical_estimate,
             num_samples=num_samples,
             generator=generator,
@@ -104,14 +115,18 @@ class SafeProbabilisticModule(WithSpecs, ProbabilisticTensorDictModule):
         self.register_spec(safe, spec)
         self._warn_of_unused_bounds()
 
-    def get_dist(self, tensordict: TensorDictBase) -> Any:
-        """Builds the distribution from the entries at ``in_keys``."""
+    def get_dist(self, tensordict: TensorDictBase) -> Distribution:
+        """Builds the distribution from the entries at ``in_keys``.
+
+        Under autocast, it gets them in float32. In a half-precision model, torch's classes draw in
+        that precision, and give log-probabilities and entropies in float32.
+        """
         fix = "Have the network write it, or change in_keys."
         parameters = {
             key_path(name)[-1]: require(tensordict, key, self, fix)
             for name, key in zip(self.dist_keys, self.in_keys, strict=True)
         }
-        return self.distribution_class(**parameters, **self.distribution_kwargs)
+        return build(self.distribution_class, **parameters, **self.distribution_kwargs)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Writes a value of the distribution, and its log-probability if that was asked for."""
@@ -123,37 +138,26 @@ class SafeProbabilisticModule(WithSpecs, ProbabilisticTensorDictModule):
         if mode is InteractionType.RANDOM:
             value = dist.rsample() if dist.has_rsample else dist.sample()
         else:
-            value = self._dist_sample(dist, mode)
+            value = value_of(self, dist, mode)
         store(data, keys[0], value)
         if self.return_log_prob:
             store(data, self.log_prob_key, dist.log_prob(value))
         return data
 
     def _is_plain(self) -> bool:
-        kind: Any = self.distribution_class
+        kind = self.distribution_class
         # Another class may draw tensordicts, or score its own draws, as tensordict allows.
-        known = isinstance(kind, type) and (
-            issubclass(kind, ActionDistribution)
-            or kind.__module__.startswith("torch.distributions.")
-        )
-        options = self.num_samples, self._generator, self._generator_key
-        return known and not self.safe and options == (None, None, None)
+        known = is_ours(kind) or is_torchs(kind)
+        return known and not self.safe and self.num_samples is None and not has_generator(self)
 
-    @dispatched
-    def _forward(
-        self,
-        tensordict: TensorDictBase,
-        tensordict_out: TensorDictBase | None = None,
-        _requires_sample: bool = True,
-    ) -> TensorDictBase:
-        out = super().forward(tensordict, tensordict_out, _requires_sample)
-        if not (self.safe and _requires_sample):
-            return out
-        self._projected(out)
+    def _finish(self, given: TensorDictBase, written: TensorDictBase) -> TensorDictBase:
+        if not self.safe:
+            return written
+        self._projected(written)
         if self.return_log_prob:
-            scored = tensordict.select(*self.in_keys).expand(out.shape)
-            super().forward(scored.update(out.select(*self.dist_sample_keys)), out, False)
-        return out
+            scored = given.select(*self.in_keys).expand(written.shape)
+            self._write_log_prob(scored.update(written.select(*self.dist_sample_keys)), written)
+        return written
 
     def _described_keys(self) -> Sequence[NestedKey]:
         return self.dist_sample_keys
@@ -171,7 +175,7 @@ class SafeProbabilisticModule(WithSpecs, ProbabilisticTensorDictModule):
                 stacklevel=3,
             )
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.distribution_kwargs = _converted(self.distribution_kwargs, fn)
         return super()._apply(fn, recurse)
 
@@ -212,7 +216,7 @@ class SafeProbabilisticTensorDictSequential(SpecsOfParts, ProbabilisticTensorDic
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Runs the modules in order."""
-        plain = is_plain_call(args, kwargs) and is_plain_sequence(self) and self._requires_sample
+        plain = is_plain_call(args, kwargs) and is_plain_sequence(self) and ends_in_a_draw(self)
         if not plain or self.return_composite:
             return super().forward(*args, **kwargs)
         return parts_of(self)[-1](self.get_dist_params(args[0]))
@@ -221,7 +225,7 @@ class SafeProbabilisticTensorDictSequential(SpecsOfParts, ProbabilisticTensorDic
         self,
         tensordict: TensorDictBase,
         tensordict_out: TensorDictBase | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> TensorDictBase:
         """Runs the modules before the last, which write the distribution's parameters."""
         if tensordict_out is not None or kwargs or not is_plain_call((tensordict,), {}):
@@ -233,16 +237,16 @@ class SafeProbabilisticTensorDictSequential(SpecsOfParts, ProbabilisticTensorDic
                 tensordict = module(tensordict)
         return tensordict
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int | slice | str) -> TensorDictModuleBase:
         if not isinstance(index, slice):
             return self.module[index]
-        return sequence_of(*list(self._module_iter())[index])
+        return sequence_of(*parts_of(self)[index])
 
 
-def sequence_of(*modules: TensorDictModuleBase) -> Any:
+def sequence_of(*modules: TensorDictModuleBase) -> TensorDictSequential:
     """Chains modules, with ``get_dist`` if the last one has a distribution."""
     if modules and isinstance(modules[-1], ProbabilisticTensorDictSequential):
-        modules = (*modules[:-1], *modules[-1]._module_iter())
+        modules = (*modules[:-1], *parts_of(modules[-1]))
     if modules and isinstance(modules[-1], ProbabilisticTensorDictModule):
         return SafeProbabilisticTensorDictSequential(*modules)
     return SafeSequential(*modules)

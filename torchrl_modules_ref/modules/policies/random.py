@@ -1,11 +1,10 @@
 """The policy that looks at nothing."""
 
-from typing import Any
-
 from tensordict import NestedKey, TensorDictBase
 
 from torchrl_modules_ref._core.keys import as_key
 from torchrl_modules_ref.data import Composite, TensorSpec
+from torchrl_modules_ref.envs import EnvBase
 from torchrl_modules_ref.modules.policies.output_specs import write_random
 
 
@@ -34,7 +33,7 @@ class RandomPolicy:
             raise TypeError(f"action_spec must be a spec, got {type(action_spec).__name__}.")
         self.action_spec, self.action_key = action_spec, as_key(action_key, "action_key")
 
-    def set_action_spec_from_env(self, env: Any) -> None:
+    def set_action_spec_from_env(self, env: EnvBase) -> None:
         """Takes the environment's action spec, unless the policy has one."""
         if self.action_spec is None:
             self.action_spec = env.full_action_spec

@@ -1,12 +1,17 @@
 """Tensordict modules that know the specs of their outputs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 
 from torchrl_modules_ref._core.checks import require
+from torchrl_modules_ref._core.compat.tensordict_nn import (
+    has_own_writing,
+    parts_of,
+    with_options_of,
+)
 from torchrl_modules_ref._core.keys import as_keys
 from torchrl_modules_ref.data import Composite, TensorSpec
 from torchrl_modules_ref.modules.distributions.delta import Delta
@@ -38,8 +43,8 @@ class SafeModule(WithSpecs, DirectModule):
 
     def __init__(
         self,
-        module: Callable[..., Any],
-        in_keys: Any,
+        module: Callable[..., object],
+        in_keys: NestedKey | Sequence[NestedKey] | Mapping[str, NestedKey],
         out_keys: Sequence[NestedKey],
         spec: TensorSpec | None = None,
         safe: bool = False,
@@ -51,10 +56,9 @@ class SafeModule(WithSpecs, DirectModule):
         self.register_spec(safe, spec)
 
     def _writes_plainly(self) -> bool:
-        return not self.safe and type(self)._write_to_tensordict is SafeModule._write_to_tensordict
+        return not self.safe and not has_own_writing(self)
 
-    def _write_to_tensordict(self, *args: Any, **kwargs: Any) -> TensorDictBase:
-        written = super()._write_to_tensordict(*args, **kwargs)
+    def _finish(self, written: TensorDictBase) -> TensorDictBase:
         return self._projected(written) if self.safe else written
 
 
@@ -83,8 +87,8 @@ class Actor(SafeModule):
 
     def __init__(
         self,
-        module: Callable[..., Any],
-        in_keys: Any = None,
+        module: Callable[..., object],
+        in_keys: NestedKey | Sequence[NestedKey] | Mapping[str, NestedKey] | None = None,
         out_keys: Sequence[NestedKey] | None = None,
         *,
         spec: TensorSpec | None = None,
@@ -109,7 +113,7 @@ class SpecsOfParts(WithSpecs):
     def spec(self) -> Composite:
         """The specs of the outputs, from the last module that writes each."""
         specs = Composite()
-        for module in self._module_iter():
+        for module in parts_of(self):
             own = getattr(module, "spec", None)
             for key in module.out_keys:
                 spec = own.get(key, None) if isinstance(own, Composite) else None
@@ -155,7 +159,7 @@ class SafeSequential(SpecsOfParts, DirectSequence):
     ) -> None:
         super().__init__(*modules, partial_tolerant=partial_tolerant, inplace=inplace)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int | slice | str) -> TensorDictModuleBase:
         if not isinstance(index, slice):
             return self.module[index]
-        return self._keep_options(SafeSequential(*list(self._module_iter())[index]))
+        return with_options_of(self, SafeSequential(*parts_of(self)[index]))

@@ -1,7 +1,6 @@
 """The critic."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from tensordict import NestedKey
 
@@ -34,7 +33,7 @@ class ValueOperator(DirectModule):
 
     def __init__(
         self,
-        module: Callable[..., Any],
+        module: Callable[..., object],
         in_keys: Sequence[NestedKey] | None = None,
         out_keys: Sequence[NestedKey] | None = None,
     ) -> None:

@@ -1,6 +1,6 @@
 """What ``GRUModule`` and ``LSTMModule`` share: keys, resets, slices and the two modes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, ClassVar, Self
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from torchrl_modules_ref._core.checks import check_choice, check_positive_int, require
 from torchrl_modules_ref._core.compat.entries import any_true, look_up, put
+from torchrl_modules_ref._core.compat.tensordict_nn import children_of, weight_names
 from torchrl_modules_ref._core.compat.tracing import is_readable
 from torchrl_modules_ref._core.dispatching import dispatched
 from torchrl_modules_ref._core.keys import as_key, as_keys, next_key
@@ -29,7 +30,7 @@ class RecurrentModule(TensorDictModuleBase):
 
     DEFAULT_IN_KEYS: ClassVar[list[NestedKey]]
     DEFAULT_OUT_KEYS: ClassVar[list[NestedKey]]
-    _network_class: ClassVar[Any]
+    _network_class: ClassVar[Callable[..., RecurrentNetwork]]
     _network_name: ClassVar[str]
 
     def __init__(
@@ -47,7 +48,9 @@ class RecurrentModule(TensorDictModuleBase):
         if given is None:
             for name in ("input_size", "hidden_size"):
                 settings[name] = check_positive_int(name, settings[name])
-        network = self._network_class(**settings) if given is None else self._on(given, settings)
+        network = (
+            type(self)._network_class(**settings) if given is None else self._on(given, settings)
+        )
         if not network.batch_first:
             raise ValueError("Time is the last batch dimension, so batch_first must be True.")
         self.add_module(self._network_name, network)
@@ -70,14 +73,14 @@ class RecurrentModule(TensorDictModuleBase):
         if isinstance(given, RecurrentNetwork):
             return given
         copied = {k: getattr(given, k) for k in settings if k != "device"}
-        network = self._network_class(**copied, device="meta").train(given.training)
-        for key in given._flat_weights_names:
+        network = type(self)._network_class(**copied, device="meta").train(given.training)
+        for key in weight_names(given):
             setattr(network, key, getattr(given, key))
         return network
 
     @property
-    def _network(self) -> Any:
-        return self._modules[self._network_name]
+    def _network(self) -> RecurrentNetwork:
+        return children_of(self)[self._network_name]
 
     @property
     def recurrent_mode(self) -> bool:
@@ -102,7 +105,7 @@ class RecurrentModule(TensorDictModuleBase):
                 f"An environment carries the state over only from {wanted}, but the module writes "
                 f"it to {self._next_state_keys}. Change out_keys."
             )
-        network, weight = self._network, self._network.weight_ih_l0
+        network, weight = self._network, next(self._network.parameters())
         specs = {
             key: Unbounded((network.num_layers, n), device=weight.device, dtype=weight.dtype)
             for key, n in zip(self._state_keys, network._widths, strict=True)
@@ -186,12 +189,14 @@ class RecurrentModule(TensorDictModuleBase):
         return output, state
 
 
-def _keys(name: str, key: Any, keys: Any, defaults: list[NestedKey]) -> list[NestedKey]:
+def _keys(
+    name: str, key: NestedKey | None, keys: Sequence[NestedKey] | None, defaults: list[NestedKey]
+) -> list[NestedKey]:
     if (key is None) == (keys is None):
         raise ValueError(f"Give either {name} or {name}s.")
     if key is not None:
         return [as_key(key, name), *defaults]
-    listed = [key for key in as_keys(list(keys), f"{name}s") if key != "is_init"]
+    listed = [key for key in as_keys(list(keys or ()), f"{name}s") if key != "is_init"]
     if len(listed) != 1 + len(defaults):
         raise ValueError(f"{name}s must be one key and then keys like {defaults}, got {keys}.")
     return listed

@@ -38,7 +38,9 @@ class RecurrentNetwork(nn.RNNBase):
             x = layers[-1][0]
         return x, [torch.stack(parts, -2) for parts in zip(*layers, strict=True)]
 
-    def _sequences(self, x: Tensor, given: State | None, mask: Tensor | None) -> tuple[Any, Any]:
+    def _sequences(
+        self, x: Tensor, given: State | None, mask: Tensor | None
+    ) -> tuple[Tensor, State]:
         check_width(self, x)
         if x.ndim not in (2, 3):
             raise ValueError(f"The input must have 2 or 3 dimensions, got shape {list(x.shape)}.")
@@ -64,7 +66,7 @@ class RecurrentNetwork(nn.RNNBase):
     def _fused(self, x: Tensor, state: State) -> tuple[Tensor, State]:
         layers = range(self.num_layers)
         weights = [w for layer in layers for w in weights_of(self, layer) if w is not None]
-        kernel: Any = torch.gru if len(state) == 1 else torch.lstm
+        kernel: Callable[..., tuple[Tensor, ...]] = torch.gru if len(state) == 1 else torch.lstm
         options = self.bias, self.num_layers, self.dropout, self.training, False, self.batch_first
         output, *last = kernel(x, state[0] if len(state) == 1 else state, weights, *options)
         return output, last

@@ -1,7 +1,6 @@
 """Finds the entries that a policy needs from its environment."""
 
 import warnings
-from typing import Any
 
 from torch import nn
 
@@ -30,10 +29,12 @@ def get_primers_from_module(
         [[0.0, 0.0, 0.0]]
     """
     primers = []
-    owners: list[Any] = [m for m in module.modules() if hasattr(m, "make_tensordict_primer")]
-    for owner in owners:
+    owners = [
+        (m, make) for m in module.modules() if (make := getattr(m, "make_tensordict_primer", None))
+    ]
+    for owner, make in owners:
         try:
-            primers.append(owner.make_tensordict_primer())
+            primers.append(make())
         except Exception as error:
             if strict:
                 raise

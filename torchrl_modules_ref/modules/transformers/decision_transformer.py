@@ -157,7 +157,7 @@ def configured(default: DTConfig, given: DTConfig | Mapping[str, Any] | None) ->
 class _Block(nn.Module):
     """Causal self-attention, then a perceptron. Each reads a normalised copy and adds to it."""
 
-    def __init__(self, config: Any, device: torch.device | str | None) -> None:
+    def __init__(self, config: DTConfig, device: torch.device | str | None) -> None:
         super().__init__()
         self.heads, self.attn_pdrop, width = config.n_head, config.attn_pdrop, config.n_embd
         self.attention_ln = nn.LayerNorm(width, device=device)
@@ -166,9 +166,10 @@ class _Block(nn.Module):
         small = 0.02 / math.sqrt(2 * config.n_layer)
         self.attention_out = _linear(width, width, small, device)
         self.mlp_ln = nn.LayerNorm(width, device=device)
-        self.mlp_in = _linear(width, config.n_inner, 0.02, device)
+        inner = config.n_inner or 4 * width
+        self.mlp_in = _linear(width, inner, 0.02, device)
         self.activation = ACTIVATIONS[config.activation]()
-        self.mlp_out = _linear(config.n_inner, width, small, device)
+        self.mlp_out = _linear(inner, width, small, device)
         self.dropout = nn.Dropout(config.resid_pdrop)
 
     def forward(self, x: Tensor) -> Tensor:

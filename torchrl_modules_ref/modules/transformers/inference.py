@@ -1,7 +1,5 @@
 """Acting with a policy that was trained on windows of steps."""
 
-from typing import Any
-
 import torch
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase, TensorDictModuleWrapper
@@ -85,7 +83,7 @@ class DecisionTransformerInferenceWrapper(TensorDictModuleWrapper):
         return list(dict.fromkeys([*self._window_keys(), *self.td_module.in_keys]))
 
     @property
-    def out_keys(self) -> Any:
+    def out_keys(self) -> list[NestedKey]:
         """The three windows and the policy's outputs, sorted by name."""
         return sorted(dict.fromkeys([*self._window_keys(), *self.td_module.out_keys]), key=str)
 

@@ -1,6 +1,6 @@
 """The recurrent state-space model, run along stored trajectories."""
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from tensordict import TensorDictBase
@@ -94,7 +94,7 @@ class RSSMRollout(TensorDictModuleBase):
         for key in self.in_keys:
             fix = "Start it from zeros." if key in self._carried else "Check the modules' in_keys."
             require(tensordict, key, self, fix)
-        run: Any = self._step
+        run: Callable[[TensorDictBase], TensorDictBase] = self._step
         if self.compile_step:  # torch keeps the graphs, and the module stays easy to copy
             run = torch.compile(run, backend=self.compile_backend, mode=self.compile_mode)
         starts = _episode_starts(tensordict, dim)

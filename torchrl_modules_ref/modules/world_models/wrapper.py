@@ -1,7 +1,5 @@
 """A world model in two parts."""
 
-from typing import Any
-
 from tensordict.nn import TensorDictModuleBase, TensorDictSequential
 
 
@@ -42,10 +40,10 @@ class WorldModelWrapper(TensorDictSequential):
         """Returns the reward model."""
         return self.module[1]
 
-    def select_subsequence(self, *args: Any, **kwargs: Any) -> TensorDictSequential:
+    def select_subsequence(self, *args: object, **kwargs: object) -> TensorDictSequential:
         """Returns the models that some keys need, as a plain sequence."""
         return TensorDictSequential(*self.module).select_subsequence(*args, **kwargs)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int | slice) -> TensorDictModuleBase:
         part = self.module[index]
         return TensorDictSequential(*part) if isinstance(index, slice) else part
