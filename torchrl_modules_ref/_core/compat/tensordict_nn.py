@@ -23,6 +23,10 @@ has_global_hooks = _has_any_global_hook
 # The methods with which torch's layers draw their parameters. Attention has only the second.
 RESET_METHODS = ("reset_parameters", "_reset_parameters")
 
+# Private parts of TorchRL's modules, which its state dicts name and ours must load.
+OU_DEVICE_MARKER = "ou._empty_tensor_device"
+MULTIAGENT_TEMPLATE = "_empty_net"
+
 
 class FinishingModule(TensorDictModule):
     """tensordict's module, with a hook after each writing of its outputs."""

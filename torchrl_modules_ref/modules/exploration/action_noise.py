@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchrl_modules_ref._core.checks import check_positive_int, require
 from torchrl_modules_ref._core.compat.entries import look_up, rows_of
+from torchrl_modules_ref._core.compat.tensordict_nn import OU_DEVICE_MARKER
 from torchrl_modules_ref._core.dispatching import dispatched
 from torchrl_modules_ref._core.keys import as_key, key_path
 from torchrl_modules_ref.data import TensorSpec
@@ -223,7 +224,7 @@ class OrnsteinUhlenbeckProcessModule(_ActionNoise):
         return tensordict.set(self._memory[0], offset).set(self._memory[1], steps + 1)
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: object) -> None:
-        state.pop(f"{prefix}ou._empty_tensor_device", None)  # TorchRL's layout
+        state.pop(prefix + OU_DEVICE_MARKER, None)  # TorchRL's layout
         if f"{prefix}ou.x0" in state:
             state[f"{prefix}x0"] = state.pop(f"{prefix}ou.x0")
         super()._load_from_state_dict(state, prefix, *args)

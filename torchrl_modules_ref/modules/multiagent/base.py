@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from torchrl_modules_ref._core.checks import check_choice, check_positive_int
+from torchrl_modules_ref._core.compat.tensordict_nn import MULTIAGENT_TEMPLATE
 from torchrl_modules_ref.modules.multiagent import stacking
 
 
@@ -135,7 +136,7 @@ class MultiAgentNetBase(nn.Module):
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
         # TorchRL saves under this name: every tensor without use_td_params, else unused buffers.
-        other = f"{prefix}_empty_net."
+        other = f"{prefix}{MULTIAGENT_TEMPLATE}."
         for key in [key for key in state_dict if key.startswith(other)]:
             state_dict.setdefault(f"{prefix}params.{key.removeprefix(other)}", state_dict.pop(key))
         super()._load_from_state_dict(state_dict, prefix, *args)
