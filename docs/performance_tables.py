@@ -2,8 +2,10 @@
 
 import collections
 
-from torchrl_modules_ref.bench import documents, format_rows, report, results
-from torchrl_modules_ref.bench.families import FAMILIES
+from torchrl_modules_ref.bench import format_rows
+from torchrl_modules_ref.bench.harness import documents, results
+from torchrl_modules_ref.bench.reporting import report
+from torchrl_modules_ref.bench.workloads.families import FAMILIES
 
 
 def performance_tables(folder):

@@ -12,8 +12,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from torchrl_modules_ref.bench import revisions, timings
-from torchrl_modules_ref.bench.comparison import compare
+from torchrl_modules_ref.bench.harness import revisions
+from torchrl_modules_ref.bench.reporting import timings
+from torchrl_modules_ref.bench.reporting.comparison import compare
 
 # For each slowed row: the file and the function.
 PLANTED = {

@@ -9,7 +9,7 @@ from importlib.metadata import version
 
 from torchrl_modules_ref import __version__, _examples
 from torchrl_modules_ref.bench.commands import declare_bench, declare_compare
-from torchrl_modules_ref.bench.tables import printable
+from torchrl_modules_ref.bench.reporting.tables import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from torchrl_modules_ref.bench.results import Record, Results
+from torchrl_modules_ref.bench.harness.results import Record, Results
 
 
 def results(times, run="", **fields):

@@ -13,8 +13,8 @@ import torch
 
 from tests.bench.runs import results
 from torchrl_modules_ref import __version__, cli
-from torchrl_modules_ref.bench import machine, revisions
-from torchrl_modules_ref.bench.runner import Settings
+from torchrl_modules_ref.bench.harness import machine, revisions
+from torchrl_modules_ref.bench.harness.runner import Settings
 
 BRIEFLY = ["--processes", "1", "--rounds", "2", "--seconds", "0.001"]
 

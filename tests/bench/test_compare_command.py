@@ -8,7 +8,7 @@ from markdown_it import MarkdownIt
 
 from tests.bench.runs import pytest_benchmark, saved
 from torchrl_modules_ref import cli
-from torchrl_modules_ref.bench import documents, results
+from torchrl_modules_ref.bench.harness import documents, results
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 OLD = {"a": [1e-3, 1.01e-3, 0.99e-3], "b": [2.0, 2.01, 1.99], "c": [1.0] * 3, "gone": [1.0] * 3}

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from torchrl_modules_ref.bench.comparison import compare
-from torchrl_modules_ref.bench.timings import Timing, Timings
+from torchrl_modules_ref.bench.reporting.comparison import compare
+from torchrl_modules_ref.bench.reporting.timings import Timing, Timings
 
 
 def run(table, name="", spread=0.01):

@@ -5,9 +5,11 @@ import torch
 from scipy.stats import quantile_test
 
 from tests.objectives.cases import gradients, total
-from torchrl_modules_ref.bench import Row, agents, families, floors, run_family, timing
-from torchrl_modules_ref.bench.goals import GOALS, Goal
-from torchrl_modules_ref.bench.workload import Side, Workload
+from torchrl_modules_ref.bench import Row, run_family
+from torchrl_modules_ref.bench.harness import timing
+from torchrl_modules_ref.bench.reporting.goals import GOALS, Goal
+from torchrl_modules_ref.bench.workloads import agents, families, floors
+from torchrl_modules_ref.bench.workloads.workload import Side, Workload
 
 
 def test_turns_alternate_and_report_seconds_per_call(monkeypatch):

@@ -9,16 +9,9 @@ from torch.utils._pytree import tree_leaves
 
 from tests.fake_cuda import CUDA, fake_cuda
 from tests.objectives.cases import total
-from torchrl_modules_ref.bench import (
-    agents,
-    collectors,
-    envs,
-    families,
-    replay,
-    run_family,
-    updates,
-)
-from torchrl_modules_ref.bench.workload import OURS, Side
+from torchrl_modules_ref.bench import run_family
+from torchrl_modules_ref.bench.workloads import agents, collectors, envs, families, replay, updates
+from torchrl_modules_ref.bench.workloads.workload import OURS, Side
 
 pytestmark = pytest.mark.filterwarnings("ignore:PyTorch was compiled without cuDNN")
 

@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from torchrl_modules_ref.bench import documents, families, goals, report, results
+from torchrl_modules_ref.bench.harness import documents, results
+from torchrl_modules_ref.bench.reporting import goals, report
+from torchrl_modules_ref.bench.workloads import families
 
 ROOT = Path(__file__).parents[2]
 HEADLINES = {

@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from torchrl_modules_ref._core.extras import import_extra
-from torchrl_modules_ref.bench import documents, report, results, timings, verdicts
-from torchrl_modules_ref.bench.comparison import compare
-from torchrl_modules_ref.bench.families import FAMILIES, select
-from torchrl_modules_ref.bench.measure import BASELINE, has_peer
-from torchrl_modules_ref.bench.runner import QUICK, Run, Settings
-from torchrl_modules_ref.bench.workload import OURS
+from torchrl_modules_ref.bench.harness import documents, results
+from torchrl_modules_ref.bench.harness.measure import BASELINE, has_peer
+from torchrl_modules_ref.bench.harness.runner import QUICK, Run, Settings
+from torchrl_modules_ref.bench.reporting import report, timings, verdicts
+from torchrl_modules_ref.bench.reporting.comparison import compare
+from torchrl_modules_ref.bench.workloads.families import FAMILIES, select
+from torchrl_modules_ref.bench.workloads.workload import OURS
 
 INTERRUPTED = 130
 THRESHOLD = 5.0  # percent

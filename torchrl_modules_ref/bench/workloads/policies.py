@@ -10,7 +10,7 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictSequential, set_interaction_type
 from torch import nn
 
-from torchrl_modules_ref.bench.workload import Calls, Side, Workload
+from torchrl_modules_ref.bench.workloads.workload import Calls, Side, Workload
 
 
 def _mlp(m: Any, outputs: Any, inputs: int = 8) -> Any:

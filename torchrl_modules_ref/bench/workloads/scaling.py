@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from torchrl_modules_ref.bench import agents, envs, hashing, losses, replay, values
-from torchrl_modules_ref.bench.workload import Workload
+from torchrl_modules_ref.bench.workloads import agents, envs, hashing, losses, replay, values
+from torchrl_modules_ref.bench.workloads.workload import Workload
 
 # For each kind: what grows, its usual size, and the workload of a given size.
 KINDS: dict[str, tuple[str, int, Callable[[int], Workload]]] = {

@@ -6,9 +6,9 @@ import subprocess
 import zipfile
 from pathlib import Path
 
-from torchrl_modules_ref.bench.workload import OURS
+from torchrl_modules_ref.bench.workloads.workload import OURS
 
-PACKAGE = Path(__file__).resolve().parents[1]
+PACKAGE = Path(__file__).resolve().parents[2]
 
 
 def _git(folder: Path, *arguments: str) -> bytes:

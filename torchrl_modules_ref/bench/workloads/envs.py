@@ -9,7 +9,7 @@ import torch
 from tensordict import TensorDict
 
 from torchrl_modules_ref._core.extras import import_extra
-from torchrl_modules_ref.bench.workload import Calls, Side, Workload
+from torchrl_modules_ref.bench.workloads.workload import Calls, Side, Workload
 
 STEPS = 1000
 SIMULATORS = {

@@ -8,7 +8,7 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictSequential
 from torch import Tensor, nn
 
-from torchrl_modules_ref.bench.workload import Side
+from torchrl_modules_ref.bench.workloads.workload import Side
 
 OBSERVATIONS, ACTIONS, WIDTH, HIDDEN, BATCH = 8, 4, 128, 64, 128
 # For each algorithm: the loss's class, and its networks in the constructor's order.

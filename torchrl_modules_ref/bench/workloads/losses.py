@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchrl_modules_ref.bench.agents import ALGORITHMS, BATCH, make_batch, make_loss
-from torchrl_modules_ref.bench.floors import FLOORS
-from torchrl_modules_ref.bench.workload import Calls, Side, Workload
+from torchrl_modules_ref.bench.workloads.agents import ALGORITHMS, BATCH, make_batch, make_loss
+from torchrl_modules_ref.bench.workloads.floors import FLOORS
+from torchrl_modules_ref.bench.workloads.workload import Calls, Side, Workload
 
 # On a CPU, "reduce-overhead" has no CUDA graph to add.
 MODES = {"eager": None, "compiled": "default", "reduce-overhead": "reduce-overhead"}

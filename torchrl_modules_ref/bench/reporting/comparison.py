@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchrl_modules_ref._core.extras import import_extra
-from torchrl_modules_ref.bench.timings import Timing, Timings
+from torchrl_modules_ref.bench.reporting.timings import Timing, Timings
 
 FALSE_ALARMS = 0.05  # the chance of marking any unchanged row, however many there are
 BORROWED = 4  # a row's own variance is blended with the run's, which counts as this many processes

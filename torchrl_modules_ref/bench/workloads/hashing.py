@@ -10,7 +10,7 @@ import torch
 from tensordict import NonTensorStack, TensorDict
 
 from torchrl_modules_ref._core.extras import import_extra
-from torchrl_modules_ref.bench.workload import PEER, Calls, Side, Workload
+from torchrl_modules_ref.bench.workloads.workload import PEER, Calls, Side, Workload
 
 ROWS = 10_000
 

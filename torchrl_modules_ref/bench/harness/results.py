@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torchrl_modules_ref.bench.contestant import FLOOR, YARDSTICK
-from torchrl_modules_ref.bench.documents import Node
-from torchrl_modules_ref.bench.measure import Visit
-from torchrl_modules_ref.bench.row import Row
+from torchrl_modules_ref.bench.harness.contestant import FLOOR, YARDSTICK
+from torchrl_modules_ref.bench.harness.documents import Node
+from torchrl_modules_ref.bench.harness.measure import Visit
+from torchrl_modules_ref.bench.harness.row import Row
 
 FORMAT, VERSION = "benchmark results", 1
 PEER_PREFIX = "torchrl "

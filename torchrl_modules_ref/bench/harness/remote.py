@@ -21,7 +21,7 @@ from typing import Any
 
 import torch
 
-from torchrl_modules_ref.bench.contestant import Contestant, summary
+from torchrl_modules_ref.bench.harness.contestant import Contestant, summary
 
 PATIENCE = 1800.0  # seconds for one request, which may compile
 
@@ -38,7 +38,7 @@ class Remote:
         start = f"import gc; gc.disable(); from {__name__} import serve; "
         start += f"serve({package!r}, {device!r}, {threads})"
         self.command = [sys.executable, "-P", "-W", "ignore", "-c", start]
-        root = root or Path(__file__).parents[2]
+        root = root or Path(__file__).parents[3]
         paths = filter(None, [str(root), os.environ.get("PYTHONPATH")])
         self.environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
         self.environment.setdefault("MUJOCO_GL", "disable")  # no workload renders

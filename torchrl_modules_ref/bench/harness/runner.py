@@ -10,12 +10,12 @@ from pathlib import Path
 
 from torchrl_modules_ref import __version__
 from torchrl_modules_ref._core.extras import import_extra
-from torchrl_modules_ref.bench import machine, revisions
-from torchrl_modules_ref.bench.contestant import FLOOR, YARDSTICK
-from torchrl_modules_ref.bench.measure import BASELINE, Disagreement, check_device, measure
-from torchrl_modules_ref.bench.remote import Remote
-from torchrl_modules_ref.bench.results import Record, Results
-from torchrl_modules_ref.bench.workload import OURS, PEER, Workload
+from torchrl_modules_ref.bench.harness import machine, revisions
+from torchrl_modules_ref.bench.harness.contestant import FLOOR, YARDSTICK
+from torchrl_modules_ref.bench.harness.measure import BASELINE, Disagreement, check_device, measure
+from torchrl_modules_ref.bench.harness.remote import Remote
+from torchrl_modules_ref.bench.harness.results import Record, Results
+from torchrl_modules_ref.bench.workloads.workload import OURS, PEER, Workload
 
 
 @dataclass(frozen=True)

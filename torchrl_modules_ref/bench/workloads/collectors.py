@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from torchrl_modules_ref.bench.envs import SIMULATORS, bare_steps, make_env
-from torchrl_modules_ref.bench.workload import Calls, Side, Workload
+from torchrl_modules_ref.bench.workloads.envs import SIMULATORS, bare_steps, make_env
+from torchrl_modules_ref.bench.workloads.workload import Calls, Side, Workload
 
 FRAMES = 100
 # A call takes several batches, because asynchronous workers prepare some while the other side runs.

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 
 from torchrl_modules_ref._core.checks import check_positive_int
-from torchrl_modules_ref.bench.contestant import FLOOR, Contestant
-from torchrl_modules_ref.bench.families import select
-from torchrl_modules_ref.bench.row import Row
-from torchrl_modules_ref.bench.timing import interleaved
-from torchrl_modules_ref.bench.workload import OURS, PEER, Workload
+from torchrl_modules_ref.bench.harness.contestant import FLOOR, Contestant
+from torchrl_modules_ref.bench.harness.row import Row
+from torchrl_modules_ref.bench.harness.timing import interleaved
+from torchrl_modules_ref.bench.workloads.families import select
+from torchrl_modules_ref.bench.workloads.workload import OURS, PEER, Workload
 
 BASELINE = "baseline"
 

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from torchrl_modules_ref.bench.row import Row
+from torchrl_modules_ref.bench.harness.row import Row
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from torchrl_modules_ref.bench import (
+from torchrl_modules_ref.bench.workloads import (
     collectors,
     envs,
     hashing,
@@ -13,7 +13,7 @@ from torchrl_modules_ref.bench import (
     updates,
     values,
 )
-from torchrl_modules_ref.bench.workload import Workload
+from torchrl_modules_ref.bench.workloads.workload import Workload
 
 FAMILIES: dict[str, Callable[[], Iterable[Workload]]] = {
     "values": values.workloads,

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 
-from torchrl_modules_ref.bench.workload import PEER, Calls, Side, Workload
+from torchrl_modules_ref.bench.workloads.workload import PEER, Calls, Side, Workload
 
 STORAGES = {"list": "ListStorage", "tensor": "LazyTensorStorage", "memmap": "LazyMemmapStorage"}
 SAMPLERS: dict[str, Callable[[Any, int], Any]] = {

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from tensordict.nn import CudaGraphModule
 
-from torchrl_modules_ref.bench.agents import ALGORITHMS, ON_POLICY, make_batch, make_loss
-from torchrl_modules_ref.bench.floors import FLOORS
-from torchrl_modules_ref.bench.losses import noiseless_terms, total
-from torchrl_modules_ref.bench.workload import Calls, Side, Workload
+from torchrl_modules_ref.bench.workloads.agents import ALGORITHMS, ON_POLICY, make_batch, make_loss
+from torchrl_modules_ref.bench.workloads.floors import FLOORS
+from torchrl_modules_ref.bench.workloads.losses import noiseless_terms, total
+from torchrl_modules_ref.bench.workloads.workload import Calls, Side, Workload
 
 MODES = ("eager", "compiled", "CUDA graph")
 WARM_UP = 4  # the calls that compile and fill the optimizer's state, before a graph is recorded

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from torchrl_modules_ref.bench.families import FAMILIES
-from torchrl_modules_ref.bench.timing import (
+from torchrl_modules_ref.bench.harness.timing import (
     calls_per_turn,
     on_one_core,
     peak_bytes,
     seconds_per_call,
     yardstick,
 )
-from torchrl_modules_ref.bench.workload import PEER, Calls, Side
+from torchrl_modules_ref.bench.workloads.families import FAMILIES
+from torchrl_modules_ref.bench.workloads.workload import PEER, Calls, Side
 
 FLOOR, YARDSTICK = "floor", "yardstick"  # the variants that are not the package's
 

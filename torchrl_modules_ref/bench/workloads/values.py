@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torchrl_modules_ref.bench.workload import Calls, Side, Workload
+from torchrl_modules_ref.bench.workloads.workload import Calls, Side, Workload
 
 GAE = "generalized_advantage_estimate"
 FUNCTIONS = {

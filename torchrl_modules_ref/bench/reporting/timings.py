@@ -6,10 +6,10 @@ import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from torchrl_modules_ref.bench import documents, results
-from torchrl_modules_ref.bench.contestant import YARDSTICK
-from torchrl_modules_ref.bench.documents import Node
-from torchrl_modules_ref.bench.workload import OURS
+from torchrl_modules_ref.bench.harness import documents, results
+from torchrl_modules_ref.bench.harness.contestant import YARDSTICK
+from torchrl_modules_ref.bench.harness.documents import Node
+from torchrl_modules_ref.bench.workloads.workload import OURS
 
 # What we take from pytest-benchmark's machine_info, by our name for it.
 CONTEXT = {

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torchrl_modules_ref._core.extras import import_extra
-from torchrl_modules_ref.bench.goals import GOALS, mean_speedup
-from torchrl_modules_ref.bench.results import Results
-from torchrl_modules_ref.bench.row import Row
-from torchrl_modules_ref.bench.tables import duration, figure, literal, printable, table
+from torchrl_modules_ref.bench.harness.results import Results
+from torchrl_modules_ref.bench.harness.row import Row
+from torchrl_modules_ref.bench.reporting.goals import GOALS, mean_speedup
+from torchrl_modules_ref.bench.reporting.tables import duration, figure, literal, printable, table
 
 
 def _times(ratio: float) -> str:

@@ -2,8 +2,8 @@
 
 import statistics
 
-from torchrl_modules_ref.bench.comparison import FALSE_ALARMS, Change, Comparison
-from torchrl_modules_ref.bench.tables import duration, figure, literal, printable, table
+from torchrl_modules_ref.bench.reporting.comparison import FALSE_ALARMS, Change, Comparison
+from torchrl_modules_ref.bench.reporting.tables import duration, figure, literal, printable, table
 
 HEAD = ("Name", "Max", "Mean", "Ops", "Baseline Ops", "Change", "Interval", "Verdict")
 

@@ -1,0 +1,1 @@
+"""What the times say: tables, plots, goals, and the comparison of two runs."""
