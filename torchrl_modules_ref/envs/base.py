@@ -1,32 +1,26 @@
-"""The base class of the environments."""
+"""The base class of the environments, and an environment seen through transforms.
 
-from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, Self
+The two share a file because each needs the other: one is a subclass, which the other's
+``append_transform`` makes.
+"""
 
-import numpy as np
-import torch
-from tensordict import NestedKey, TensorDict, TensorDictBase
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, Self
 
-from torchrl_modules_ref._core.checks import require
-from torchrl_modules_ref._core.compat.entries import choose, entries, moved, put, wrap
-from torchrl_modules_ref.data.specs.base import Device, Shape, as_device
-from torchrl_modules_ref.envs.layout import Layout
-from torchrl_modules_ref.envs.mdp import NOTHING, advance
+from tensordict import NestedKey, TensorDictBase
+
+from torchrl_modules_ref.data import Composite, TensorSpec
+from torchrl_modules_ref.data.specs.base import Device
+from torchrl_modules_ref.envs.checking import check_env_specs
+from torchrl_modules_ref.envs.compose import Compose, as_transform
+from torchrl_modules_ref.envs.layout import Layout, complete_done_spec
 from torchrl_modules_ref.envs.rollouts import as_policy, gather, playing, run_steps
-from torchrl_modules_ref.envs.spec_access import OUTPUTS, HasSpecs
+from torchrl_modules_ref.envs.stepping import Stepping, is_ours
+from torchrl_modules_ref.envs.transform import Transform
 
 
-def is_ours(thing: object) -> bool:
-    """Whether an object's class is one of this package's, whose habits we know."""
-    return type(thing).__module__.startswith("torchrl_modules_ref.")
-
-
-def next_seed(seed: int) -> int:
-    """Returns the seed for the next environment of a batch, which is also TorchRL's."""
-    return int.from_bytes(np.random.default_rng(seed).bytes(8)) % (2**32 - 1)
-
-
-class EnvBase(HasSpecs):
+class EnvBase(Stepping):
     """The base class of the environments, which read and write tensordicts.
 
     A subclass assigns its specs, and implements ``_reset(tensordict)``, ``_step(tensordict)`` and
@@ -64,129 +58,6 @@ class EnvBase(HasSpecs):
         >>> steps["next", "reward"].tolist(), steps["next", "done"].tolist()
         ([[-1.0], [-2.0], [-3.0]], [[False], [False], [True]])
     """
-
-    # Whether a tensordict must have the environment's batch size. A stateless one takes any.
-    batch_locked: Any = True
-    _shows: ClassVar[str | None] = None  # the attribute whose own attributes this object offers too
-
-    def __init__(
-        self,
-        *,
-        device: Device | None = None,
-        batch_size: Shape | None = None,
-        run_type_checks: bool = False,
-        allow_done_after_reset: bool = False,
-        spec_locked: bool = True,
-    ) -> None:
-        super().__init__(device, batch_size, spec_locked)
-        self.run_type_checks, self._allow_done_after_reset = run_type_checks, allow_done_after_reset
-        self.is_closed = False
-        self._ours = is_ours(self)
-
-    def reset(
-        self, tensordict: TensorDictBase | None = None, *, set_state: bool = False, **kwargs: Any
-    ) -> TensorDictBase:
-        """Starts new episodes, and returns their first observations.
-
-        Args:
-            tensordict: Inputs of the reset, into which the result is written. Where it has a
-                ``"_reset"`` mask, only those rows start anew, and the others keep their entries.
-            set_state: Whether to start from the state in ``tensordict``, if the environment can.
-            **kwargs: Arguments of the environment's own ``_reset``.
-        """
-        layout = self._layout()
-        if set_state:
-            if tensordict is None:
-                raise ValueError("set_state=True needs a tensordict that holds the state.")
-            kwargs["set_state"] = True
-        masks = {}
-        if tensordict is not None:
-            self._check_batch(tensordict)
-            masks = {
-                k: m for _, k, _ in layout.resets if (m := tensordict.get(k, None)) is not None
-            }
-        fresh = self._first(tensordict, kwargs)
-        partial = not all(mask.all() for mask in masks.values())
-        if not self._allow_done_after_reset:
-            for key, ended in layout.ended(fresh).items():
-                if (ended & masks[key].view_as(ended) if key in masks else ended).any():
-                    raise RuntimeError(
-                        f"{type(self).__name__} was done right after a reset. If that is meant, "
-                        "pass allow_done_after_reset=True."
-                    )
-        if tensordict is None:
-            return self._masking(fresh)
-        if partial:
-            fresh = layout.keep_unreset(fresh, tensordict, masks)
-        for key in masks:
-            tensordict.del_(key)
-        for name, value in entries(advance(tensordict, fresh, NOTHING)).items():
-            if name in entries(fresh):
-                put(tensordict, name, value)
-        return self._masking(tensordict)
-
-    def step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        """Takes the action in ``tensordict``, writes what follows under ``"next"``, and returns it.
-
-        Where it has a ``"_step"`` mask, the other rows keep their entries and get no reward.
-        """
-        self._check_batch(tensordict)
-        later, given = self._next(tensordict), entries(tensordict)
-        if "_step" in given:
-            unrewarded = advance(tensordict, None, self._layout().not_carried)
-            later = choose(given["_step"], later, unrewarded)
-        if "next" in given:  # a recurrent policy has left its state there
-            later = advance(given["next"], later, NOTHING)
-        put(tensordict, "next", self._masking(later))
-        return tensordict
-
-    def step_mdp(self, next_tensordict: TensorDictBase) -> TensorDictBase:
-        """Returns the start of the next step: the entries of ``"next"``, and all but the rewards."""
-        later = require(next_tensordict, "next", self, "Call step() first.")
-        return advance(next_tensordict, later, self._layout().not_carried)
-
-    def any_done(self, tensordict: TensorDictBase) -> bool:
-        """Whether the flags at the root of ``tensordict`` end any episode."""
-        return bool(self._layout().ended(tensordict))
-
-    def maybe_reset(self, tensordict: TensorDictBase) -> TensorDictBase:
-        """Resets the rows whose flags say that they are done, if there are any."""
-        masks = self._layout().ended(tensordict)
-        if not masks:
-            return tensordict
-        tensordict = advance(tensordict, None, NOTHING)
-        for key, mask in masks.items():
-            put(tensordict, key, mask)
-        return self.reset(tensordict)
-
-    def step_and_maybe_reset(
-        self, tensordict: TensorDictBase
-    ) -> tuple[TensorDictBase, TensorDictBase]:
-        """Steps, and returns the finished step and the start of the next one, reset where needed."""
-        tensordict = self.step(tensordict)
-        return tensordict, self.maybe_reset(self.step_mdp(tensordict))
-
-    def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
-        """Writes a random action into ``tensordict``, or into a new one. Masks are obeyed."""
-        layout, masks = self._layout(), self._action_masks()
-        if tensordict is None:
-            tensordict = wrap({}, self._batch_size, self._device)
-        self._check_batch(tensordict)
-        extra = tensordict.batch_size[: tensordict.ndim - layout.batch_dims] or None
-        for key, spec in layout.actions:
-            if key in masks and (mask := tensordict.get(masks[key], None)) is not None:
-                put(tensordict, key, spec._rand_masked(mask).view(spec._batched(extra)))
-            elif type(key) is str:
-                put(tensordict, key, spec.rand(extra))
-            else:  # a group of agents has a batch size of its own
-                if tensordict.get(key[:-1], None) is None:
-                    tensordict.set(key[:-1], self.full_action_spec[key[:-1]].zero(extra).empty())
-                tensordict.set(key, spec.rand(extra))
-        return tensordict
-
-    def rand_step(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
-        """Takes a random action."""
-        return self.step(self.rand_action(tensordict))
 
     def rollout(
         self,
@@ -249,126 +120,171 @@ class EnvBase(HasSpecs):
         steps = run_steps(self, start, act, max_steps, stop, callback)
         return gather(self, steps, storing_device, return_contiguous, set_truncated, out)
 
-    def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
-        """Seeds the environment and torch, and returns a seed for the next environment.
-
-        Args:
-            seed: The seed.
-            static_seed: Whether to return the same seed, and give it to every member of a batch.
-        """
-        if seed is not None:
-            torch.manual_seed(seed)
-        self._set_seed(seed)
-        return seed if seed is None or static_seed else next_seed(seed)
-
-    def fake_tensordict(self) -> TensorDictBase:
-        """Returns a step of zeros, with the keys, shapes and dtypes of a real one."""
-        step, later = (TensorDict(batch_size=self.batch_size, device=self.device) for _ in range(2))
-        for part in ("action", "state", "observation", "done"):
-            step.update(self._part(part).zero())
-        for part in OUTPUTS:
-            later.update(self._part(part).zero())
-        return step.set("next", later)
-
     def append_transform(self, transform: Any) -> "EnvBase":
         """Returns the environment with a transform, or a function of a tensordict, after it."""
-        from torchrl_modules_ref.envs.transforms.env import TransformedEnv
-
         return TransformedEnv(self, transform)
 
     def check_env_specs(self, *args: Any, **kwargs: Any) -> None:
         """Calls :func:`check_env_specs` on this environment."""
-        from torchrl_modules_ref.envs.checking import check_env_specs
-
         check_env_specs(self, *args, **kwargs)
 
-    def close(self, *, raise_if_closed: bool = False) -> None:
-        """Frees what the environment holds. Closing twice is an error only if you ask for one."""
-        if not self.is_closed:
-            self.is_closed = True
-            self._close()
-        elif raise_if_closed:
-            raise RuntimeError(f"This {type(self).__name__} is closed already.")
 
-    def to(self, *args: Any, **kwargs: Any) -> Self:
-        """Moves the environment, with its specs, to a device."""
-        device = torch._C._nn._parse_to(*args, **kwargs)[0]
+class TransformedEnv(EnvBase):
+    """An environment with transforms, which act on its outputs in order, and on actions in reverse.
+
+    Its specs follow from those of the base environment, and other attributes are the base's.
+
+    Args:
+        base_env: The environment.
+        transform: A transform, or a function of a tensordict. Defaults to an empty :class:`Compose`.
+        cache_specs: A speed hint without effect: specs are worked out again only after a change.
+        auto_unwrap: Whether to merge with a base that has transforms already, by copying those.
+        device: Where to move the base environment and the transforms.
+
+    Examples:
+        >>> from torchrl_modules_ref.envs import PendulumEnv, StepCounter, TransformedEnv
+        >>> env = TransformedEnv(PendulumEnv(), StepCounter(max_steps=3))
+        >>> env.rollout(100)["next", "truncated"].tolist()
+        [[False], [False], [True]]
+    """
+
+    _shows = "base_env"
+
+    def __init__(
+        self,
+        base_env: EnvBase,
+        transform: Transform | Callable[..., Any] | None = None,
+        cache_specs: bool = True,
+        *,
+        auto_unwrap: bool = True,
+        device: Any = None,
+    ) -> None:
+        if not isinstance(base_env, EnvBase):
+            raise TypeError(
+                f"base_env must be an EnvBase, got {type(base_env).__name__}. Wrap a Gymnasium "
+                "environment in GymWrapper."
+            )
+        super().__init__(
+            device=base_env.device,
+            batch_size=base_env.batch_size,
+            allow_done_after_reset=base_env._allow_done_after_reset,
+        )
+        self.batch_locked = base_env.batch_locked
+        self._derived_from: Layout | None = None
+        transform = Compose() if transform is None else as_transform(transform)
+        if auto_unwrap and type(base_env) is TransformedEnv:
+            transform._check_free()
+            earlier = [link.clone() for link in base_env.transform._links()]
+            later = transform._release() if isinstance(transform, Compose) else [transform]
+            base_env, transform = base_env.base_env, Compose(*earlier, *later)
+        self.base_env: EnvBase = base_env
+        self.transform: Any = transform
         if device is not None:
-            self._device = as_device(device)
-            self._inputs, self._outputs = self._inputs.to(device), self._outputs.to(device)
-            self._plan = None
-        return super().to(*args, **kwargs)
+            self.to(device)
 
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            if self._shows is None or name.startswith("_") or name == self._shows:
-                raise
-        return getattr(getattr(self, self._shows), name)
+    def append_transform(self, transform: Any) -> Self:
+        """Adds a transform after the others, and returns this environment."""
+        self._composed().append(transform)
+        return self
 
-    def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
-        raise NotImplementedError(f"{type(self).__name__} must implement _reset(tensordict).")
+    def insert_transform(self, index: int, transform: Any) -> Self:
+        """Adds a transform before the one at ``index``, and returns this environment."""
+        self._composed().insert(index, transform)
+        return self
 
-    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        raise NotImplementedError(f"{type(self).__name__} must implement _step(tensordict).")
-
-    def _set_seed(self, seed: int | None) -> object:
-        """Seeds the environment's own generators. torch's is seeded already."""
-        return None
+    def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
+        """Seeds the base environment, and returns a seed for the next environment."""
+        return self.base_env.set_seed(seed, static_seed)
 
     def _close(self) -> None:
-        pass
+        self.base_env.close()
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """Moves the base environment and the transforms to a device."""
+        self.base_env.to(*args, **kwargs)
+        return super().to(*args, **kwargs)
+
+    def empty_cache(self) -> None:
+        """Has the specs worked out again. A transform calls it when its effect on them changes."""
+        self._derived_from = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "transform":
+            value = as_transform(value)
+            previous: Any = self._modules.get(name)
+            if value is not previous:
+                value._attach(self)
+                if previous is not None and previous.container is self:
+                    previous.reset_parent()
+            self.empty_cache()
+        super().__setattr__(name, value)
+
+    def _composed(self) -> Compose:
+        if not isinstance(self.transform, Compose):
+            self.transform.reset_parent()
+            self.transform = Compose(self.transform)
+        return self.transform
+
+    def _links(self) -> Sequence[Transform]:
+        return self.transform._links()
+
+    def _before(self, transform: Transform) -> "Upstream":
+        return Upstream(self, transform)
+
+    def _specs(self) -> tuple[Composite, Composite]:
+        base: Any = self._modules["base_env"]
+        if base._layout() is not self._derived_from:
+            self._derive(base)
+        return self._inputs, self._outputs
+
+    def _layout(self) -> Layout:
+        self._specs()
+        return super()._layout()
+
+    def _derive(self, base: EnvBase) -> None:
+        """Works out the specs, and chains the transforms around the base's step and reset."""
+        inputs, outputs = (spec.clone() for spec in base._specs())
+        step: Any = base._next
+        reset: Any = base._first
+        masks = dict(base._action_masks())
+        for link in self._links():
+            link._bind(inputs, outputs, masks)
+            outputs, inputs = link.transform_output_spec(outputs), link.transform_input_spec(inputs)
+            complete_done_spec(outputs["full_done_spec"])
+            step, reset = partial(link._step_around, step), partial(link._reset_around, reset)
+        self._inputs, self._outputs, self._plan = inputs.lock_(), outputs.lock_(), None
+        self._step_chain, self._reset_chain, self._masks = step, reset, masks
+        self._ours = is_ours(self) and all(map(is_ours, self._links()))
+        self._derived_from = base._layout()
+
+    def _set_part(self, part: str, spec: TensorSpec) -> None:
+        raise AttributeError(
+            f"The {part} spec of a TransformedEnv follows from its transforms. Set it on base_env."
+        )
 
     def _action_masks(self) -> dict[NestedKey, NestedKey]:
-        """Maps an action's key to the key of the mask that says which actions are allowed."""
-        return NOTHING
-
-    def _masking(self, tensordict: TensorDictBase) -> TensorDictBase:
-        """Gives the action specs the masks that have just been observed."""
-        for action, key in self._action_masks().items():
-            mask = tensordict.get(key, None)
-            if mask is not None and tensordict.batch_size == self._batch_size:
-                self.full_action_spec[action].update_mask(mask)
-        return tensordict
+        self._specs()
+        return self._masks
 
     def _reads_only_inputs(self) -> bool:
-        """Whether a step is sure to read nothing but the entries of ``input_spec``."""
-        return self._ours
+        self._specs()
+        return self._ours and self.base_env._reads_only_inputs()
 
-    def _first(self, tensordict: TensorDictBase | None, kwargs: dict[str, Any]) -> TensorDictBase:
-        """Returns what ``_reset`` gives, completed. Rows that are not reset hold anything."""
-        layout = self._layout()
-        return self._completed(self._reset(tensordict, **kwargs), tensordict, layout, "_reset")
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        return self._step_chain(tensordict)
 
-    def _next(self, tensordict: TensorDictBase) -> TensorDictBase:
-        """Returns what ``_step`` gives, completed. Rows that do not step hold anything."""
-        layout = self._layout()
-        layout.check_actions(tensordict, self)
-        return self._completed(self._step(tensordict), tensordict, layout, "_step")
+    def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
+        self._specs()
+        return self._reset_chain(tensordict, kwargs)
 
-    def _completed(self, out: Any, given: Any, layout: Layout, method: str) -> TensorDictBase:
-        if not self._ours:
-            if not isinstance(out, TensorDictBase):
-                raise TypeError(f"{method}() must return a tensordict, got {type(out).__name__}.")
-            # The environment may go on to change its tensors in place.
-            out = out.exclude("next", "_step", *self.reset_keys).clone()
-            batch = self._batch_size if given is None else given.batch_size
-            if out.ndim < len(batch):
-                out.batch_size = batch
-            layout.shape_signals(out)
-        if self._device is not None and out.device != self._device:
-            out = moved(out, self._device)
-        layout.complete_flags(out)
-        if self.run_type_checks:
-            for part in OUTPUTS:
-                if part != "reward" or method == "_step":
-                    self._part(part).assert_is_in(out)
-        return out
 
-    def _check_batch(self, tensordict: TensorDictBase) -> None:
-        if tensordict.batch_size != self._batch_size and self.batch_locked:
-            raise ValueError(
-                f"{type(self).__name__} has batch size {list(self._batch_size)}, but the tensordict "
-                f"has {list(tensordict.batch_size)}. Give it the same batch_size."
-            )
+class Upstream(TransformedEnv):
+    """The part of an environment that comes before one of its transforms. It owns nothing."""
+
+    def __init__(self, env: TransformedEnv, transform: Transform) -> None:
+        super().__init__(env.base_env, auto_unwrap=False)
+        links = env._links()
+        self._earlier = links[: next(i for i, link in enumerate(links) if link is transform)]
+
+    def _links(self) -> Sequence[Transform]:
+        return self._earlier

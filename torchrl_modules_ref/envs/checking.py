@@ -10,13 +10,13 @@ from torch import Tensor
 from torchrl_modules_ref._core.checks import leaf_keys
 from torchrl_modules_ref.data import Composite, NonTensor, Unbounded
 from torchrl_modules_ref.data.specs.derived import spec_of
-from torchrl_modules_ref.envs.base import EnvBase
+from torchrl_modules_ref.envs.stepping import Stepping
 
 STEPS = 5
 
 
 def check_env_specs(
-    env: EnvBase,
+    env: Stepping,
     return_contiguous: bool | None = None,
     check_dtype: bool = True,
     seed: int | None = None,
@@ -70,7 +70,7 @@ def check_env_specs(
 
 
 def _mismatches(
-    env: EnvBase, data: TensorDictBase, method: str, check_dtype: bool, given: set[Any]
+    env: Stepping, data: TensorDictBase, method: str, check_dtype: bool, given: set[Any]
 ) -> Iterator[str]:
     parts = ["observation", "done", *(["reward"] if method == "step" else [])]
     required = dict(item for part in parts for item in env._part(part).items(True, True))

@@ -12,6 +12,7 @@ from torch import nn
 from torchrl_modules_ref._core.checks import check_positive_int
 from torchrl_modules_ref._core.compat.entries import put, stack
 from torchrl_modules_ref._core.keys import key_path, next_key
+from torchrl_modules_ref.envs.stepping import Stepping
 
 Policy = Callable[[TensorDictBase], Any]
 # What a policy returns when it has no more actions to play.
@@ -20,7 +21,7 @@ EXHAUSTED = object()
 DRAWN_AT_ONCE = 128
 
 
-def as_policy(env: Any, policy: Any, trust: bool, cast: bool) -> Policy:
+def as_policy(env: Stepping, policy: Any, trust: bool, cast: bool) -> Policy:
     """Returns a function that writes the action into a tensordict."""
     if policy is None:
         return _at_random(env)
@@ -32,7 +33,7 @@ def as_policy(env: Any, policy: Any, trust: bool, cast: bool) -> Policy:
     return policy if not cast or weight is None else on_device(env, policy, weight.device)
 
 
-def on_device(env: Any, policy: Policy, device: torch.device) -> Policy:
+def on_device(env: Stepping, policy: Policy, device: torch.device) -> Policy:
     """Returns a policy that moves each step to a device and back."""
     home = env.device or env.full_done_spec.values(True, True)[0].device
 
@@ -44,7 +45,7 @@ def on_device(env: Any, policy: Policy, device: torch.device) -> Policy:
     return on_its_device
 
 
-def _at_random(env: Any) -> Policy:
+def _at_random(env: Stepping) -> Policy:
     """Like ``env.rand_action``. A draw of many actions costs little more than a draw of one."""
     actions = env._layout().actions
     if env._action_masks() or not env.batch_locked or len(actions) != 1:
@@ -67,7 +68,7 @@ def _at_random(env: Any) -> Policy:
     return act
 
 
-def _on_observations(env: Any, network: Any) -> Any:
+def _on_observations(env: Stepping, network: Any) -> Any:
     """Wraps a policy that takes observations. Its arguments' names tell if it takes a tensordict."""
     is_module = isinstance(network, nn.Module)
     arguments = inspect.signature(network.forward if is_module else network).parameters
@@ -92,7 +93,7 @@ def _on_observations(env: Any, network: Any) -> Any:
     return TensorDictModule(network, names, env.action_keys)
 
 
-def playing(env: Any, actions: Iterable[Any]) -> Policy:
+def playing(env: Stepping, actions: Iterable[Any]) -> Policy:
     """Returns a policy that plays given actions in turn."""
     remaining = iter(actions)
 
@@ -115,7 +116,7 @@ def returned(acted: Any, given: TensorDictBase) -> TensorDictBase:
 
 
 def run_steps(
-    env: Any, start: TensorDictBase, policy: Policy, max_steps: int, stop: str, callback: Any
+    env: Stepping, start: TensorDictBase, policy: Policy, max_steps: int, stop: str, callback: Any
 ) -> Iterator[TensorDictBase]:
     """Yields finished steps, until ``stop`` says that ``"any"`` or ``"all"`` episodes are over."""
     tensordict, waiting = start, None
@@ -144,7 +145,7 @@ def run_steps(
 
 
 def gather(
-    env: Any,
+    env: Stepping,
     steps: Iterable[TensorDictBase],
     device: Any,
     contiguous: bool,

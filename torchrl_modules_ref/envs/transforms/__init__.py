@@ -1,7 +1,8 @@
 """Transforms: modules that rewrite the entries of an environment's steps, or of stored ones."""
 
-from torchrl_modules_ref.envs.transforms.base import Transform
-from torchrl_modules_ref.envs.transforms.compose import Compose
+from torchrl_modules_ref.envs.base import TransformedEnv
+from torchrl_modules_ref.envs.compose import Compose
+from torchrl_modules_ref.envs.transform import Transform
 from torchrl_modules_ref.envs.transforms.elementwise import (
     ClipTransform,
     DoubleToFloat,
@@ -9,7 +10,6 @@ from torchrl_modules_ref.envs.transforms.elementwise import (
     RewardScaling,
     SignTransform,
 )
-from torchrl_modules_ref.envs.transforms.env import TransformedEnv
 from torchrl_modules_ref.envs.transforms.episodes import InitTracker, RewardSum, StepCounter
 from torchrl_modules_ref.envs.transforms.frames import CatFrames
 from torchrl_modules_ref.envs.transforms.hash import Hash

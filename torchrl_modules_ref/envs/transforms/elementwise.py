@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchrl_modules_ref.data import Bounded, Composite, TensorSpec
 from torchrl_modules_ref.data.specs.derived import spec_through
-from torchrl_modules_ref.envs.transforms.base import KeyList, Transform, paired
+from torchrl_modules_ref.envs.transform import KeyList, Transform, paired
 
 
 class RewardScaling(Transform):

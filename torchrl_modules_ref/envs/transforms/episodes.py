@@ -14,7 +14,7 @@ from torchrl_modules_ref._core.recurrence.forms import solve
 from torchrl_modules_ref._core.recurrence.inputs import as_values
 from torchrl_modules_ref.data import Bounded, Composite, Unbounded
 from torchrl_modules_ref.envs.layout import done_groups, in_group
-from torchrl_modules_ref.envs.transforms.base import KeyList, Transform, paired
+from torchrl_modules_ref.envs.transform import KeyList, Transform, paired
 from torchrl_modules_ref.envs.transforms.time_axis import ages, episode_ends, time_dim
 
 

@@ -12,7 +12,7 @@ from torchrl_modules_ref._core.compat.entries import choose
 from torchrl_modules_ref._core.keys import as_key, key_path
 from torchrl_modules_ref.data import Bounded, Composite, TensorSpec
 from torchrl_modules_ref.data.specs.derived import spec_through
-from torchrl_modules_ref.envs.transforms.base import KeyList, Transform, check_negative
+from torchrl_modules_ref.envs.transform import KeyList, Transform, check_negative
 from torchrl_modules_ref.envs.transforms.time_axis import ages, episode_ends, time_dim
 
 

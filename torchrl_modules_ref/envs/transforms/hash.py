@@ -17,7 +17,7 @@ from torchrl_modules_ref.data.hashing import digests as hashing
 from torchrl_modules_ref.data.hashing.digests import Rows
 from torchrl_modules_ref.data.hashing.encoding import seed_bytes
 from torchrl_modules_ref.data.hashing.table import Table, is_packed, keys_of, pack, unpack
-from torchrl_modules_ref.envs.transforms.base import KeyList
+from torchrl_modules_ref.envs.transform import KeyList
 from torchrl_modules_ref.envs.transforms.probing import result_spec
 from torchrl_modules_ref.envs.transforms.unary import DeclaredSpec, UnaryTransform
 

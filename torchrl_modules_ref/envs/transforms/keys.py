@@ -7,7 +7,7 @@ from tensordict import NestedKey, TensorDictBase
 from torchrl_modules_ref._core.checks import leaf_keys
 from torchrl_modules_ref._core.keys import as_keys, key_path
 from torchrl_modules_ref.data import Composite
-from torchrl_modules_ref.envs.transforms.base import KeyList, Transform, prune
+from torchrl_modules_ref.envs.transform import KeyList, Transform, prune
 
 
 class RenameTransform(Transform):

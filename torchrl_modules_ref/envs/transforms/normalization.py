@@ -12,8 +12,8 @@ from torchrl_modules_ref._core.compat.entries import rows_of
 from torchrl_modules_ref._core.keys import key_path
 from torchrl_modules_ref.data import Composite, TensorSpec, Unbounded
 from torchrl_modules_ref.data.specs.derived import spec_through
-from torchrl_modules_ref.envs.transforms.base import KeyList, Transform, paired
-from torchrl_modules_ref.envs.transforms.compose import Compose
+from torchrl_modules_ref.envs.compose import Compose
+from torchrl_modules_ref.envs.transform import KeyList, Transform, paired
 from torchrl_modules_ref.envs.transforms.elementwise import affine, as_floats
 
 MOMENTS = ("sum", "ssq", "count")

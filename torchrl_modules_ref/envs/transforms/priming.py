@@ -7,7 +7,7 @@ from tensordict import NestedKey, TensorDictBase
 
 from torchrl_modules_ref._core.keys import as_key, key_path, next_key
 from torchrl_modules_ref.data import Composite, TensorSpec
-from torchrl_modules_ref.envs.transforms.base import Transform
+from torchrl_modules_ref.envs.transform import Transform
 
 
 class TensorDictPrimer(Transform):

@@ -11,7 +11,7 @@ from torchrl_modules_ref._core.keys import as_key
 from torchrl_modules_ref._core.recurrence.forms import solve
 from torchrl_modules_ref._core.recurrence.inputs import as_coefficient, as_values
 from torchrl_modules_ref.data import Composite
-from torchrl_modules_ref.envs.transforms.base import KeyList, Transform
+from torchrl_modules_ref.envs.transform import KeyList, Transform
 from torchrl_modules_ref.envs.transforms.time_axis import episode_ends, time_dim
 
 

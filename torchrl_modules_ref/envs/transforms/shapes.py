@@ -6,7 +6,7 @@ from torch import Tensor
 
 from torchrl_modules_ref.data import TensorSpec
 from torchrl_modules_ref.data.specs.derived import spec_through
-from torchrl_modules_ref.envs.transforms.base import KeyList, Transform, check_negative
+from torchrl_modules_ref.envs.transform import KeyList, Transform, check_negative
 
 
 class _Reshaping(Transform):

@@ -9,7 +9,7 @@ from tensordict import TensorDictBase
 from torchrl_modules_ref._core.checks import check_positive_int
 from torchrl_modules_ref._core.compat.entries import choose
 from torchrl_modules_ref.data import Composite
-from torchrl_modules_ref.envs.transforms.base import Transform
+from torchrl_modules_ref.envs.transform import Transform
 
 ATTEMPTS = 100
 

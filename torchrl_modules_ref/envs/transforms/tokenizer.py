@@ -13,7 +13,7 @@ from torchrl_modules_ref._core.compat.entries import from_objects, is_nested, ob
 from torchrl_modules_ref._core.extras import import_extra
 from torchrl_modules_ref._core.keys import key_path
 from torchrl_modules_ref.data import Categorical, Composite, Unbounded
-from torchrl_modules_ref.envs.transforms.base import KeyList, Transform
+from torchrl_modules_ref.envs.transform import KeyList, Transform
 
 
 class Tokenizer(Transform):

@@ -7,7 +7,7 @@ from tensordict import NestedKey
 from tensordict.utils import is_non_tensor
 
 from torchrl_modules_ref.data import Composite, TensorSpec
-from torchrl_modules_ref.envs.transforms.base import KeyList, Transform
+from torchrl_modules_ref.envs.transform import KeyList, Transform
 from torchrl_modules_ref.envs.transforms.joining import Joining
 from torchrl_modules_ref.envs.transforms.probing import check_output_spec, result_spec
 

@@ -102,15 +102,13 @@ class Transform(TensorDictModuleBase):
     @property
     def parent(self) -> Any:
         """The environment with the transforms before this one, or ``None`` outside of one."""
-        from torchrl_modules_ref.envs.transforms.env import Upstream
-
         env = self._env()
         if env is None:
             return None
         cached: Any = self.__dict__.get("_upstream") or (None, None)
         known, view = cached
         if known is None or known is not env._derived_from or view.base_env is not env.base_env:
-            view = Upstream(env, self)
+            view = env._before(self)
             self.__dict__["_upstream"] = (env._derived_from, view)
         return view
 

@@ -7,7 +7,7 @@ from tensordict import TensorDictBase
 from torch import nn
 
 from torchrl_modules_ref.data import Composite
-from torchrl_modules_ref.envs.transforms.base import Transform
+from torchrl_modules_ref.envs.transform import Transform
 
 
 class Compose(Transform):
