@@ -114,7 +114,7 @@ def test_a_floor_computes_what_our_loss_does(algorithm, shared):
         agents.make_batch(algorithm, side.device),
     )
     results = []
-    for call in (floors.FLOORS[algorithm](loss, data), lambda: total(loss(data))):
+    for call in (floors.FLOORS[algorithm](loss, data, shared), lambda: total(loss(data))):
         torch.manual_seed(0)
         results.append((value := call(), gradients(value, loss)))
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)

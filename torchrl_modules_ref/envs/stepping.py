@@ -7,6 +7,7 @@ import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 
 from torchrl_modules_ref._core.checks import require
+from torchrl_modules_ref._core.compat.devices import device_among
 from torchrl_modules_ref._core.compat.entries import choose, entries, moved, put, wrap
 from torchrl_modules_ref.data.specs.base import Device, Shape, as_device
 from torchrl_modules_ref.envs.layout import Layout
@@ -181,7 +182,7 @@ class Stepping(HasSpecs):
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """Moves the environment, with its specs, to a device."""
-        device = torch._C._nn._parse_to(*args, **kwargs)[0]
+        device = device_among(*args, **kwargs)
         if device is not None:
             self._device = as_device(device)
             self._inputs, self._outputs = self._inputs.to(device), self._outputs.to(device)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
+from tensordict import TensorDictBase
 
 from torchrl_modules_ref.bench.harness.timing import (
     calls_per_turn,
@@ -60,9 +60,7 @@ class Contestant:
                 del self.calls[variant]
                 continue
             answer = workload.proof(self.side) if workload.proof else workload.answer(result)
-            first.answers[variant] = tree_map_only(
-                torch.Tensor, lambda x: x.detach().to("cpu", copy=True), answer
-            )
+            first.answers[variant] = _copied_to_cpu(answer)
         return first
 
     def _first_result(self, call: Callable[[], Any]) -> tuple[Any, float]:
@@ -105,6 +103,15 @@ class Contestant:
         if self.side.kept:
             self.side.kept.clear()
             torch.compiler.reset()
+
+
+def _copied_to_cpu(answer: object) -> object:
+    """Returns a copy, because a later call may overwrite the answer's tensors."""
+    if isinstance(answer, torch.Tensor | TensorDictBase):
+        return answer.detach().cpu().clone()
+    if isinstance(answer, dict):
+        return {key: _copied_to_cpu(part) for key, part in answer.items()}
+    return list(map(_copied_to_cpu, answer)) if isinstance(answer, list | tuple) else answer
 
 
 def summary(error: BaseException) -> str:

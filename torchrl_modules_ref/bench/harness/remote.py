@@ -1,7 +1,8 @@
 """A contestant in a process of its own, which may import another copy of this package.
 
 With ``bench --against``, the process runs today's ``bench`` inside an older package. So what it
-imports at its start leans on nothing outside ``bench`` but the oldest helpers.
+imports at its start leans on nothing outside ``bench`` but the oldest helpers, which import-linter
+checks.
 """
 
 import contextlib

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from tensordict import TensorDictBase
 from tensordict.nn import NormalParamExtractor
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -26,7 +27,7 @@ def _log_prob(x: Tensor, loc: Tensor, scale: Tensor) -> Tensor:
     return (normal - 2 * (math.log(2) - x - F.softplus(-2 * x))).sum(-1)
 
 
-def dqn(loss: Any, data: Any) -> Callable[[], Tensor]:
+def dqn(loss: Any, data: TensorDictBase, shared: bool) -> Callable[[], Tensor]:
     (network,) = _layers(loss.value_network)
     frozen = copy.deepcopy(network).requires_grad_(False)
     state, action, later = data["observation"], data["action"], data["next", "observation"]
@@ -39,13 +40,13 @@ def dqn(loss: Any, data: Any) -> Callable[[], Tensor]:
     return total
 
 
-def sac(loss: Any, data: Any) -> Callable[[], Tensor]:
+def sac(loss: Any, data: TensorDictBase, shared: bool) -> Callable[[], Tensor]:
     trunk, head = _layers(loss.actor_network)
     critics = [_layers(loss.qvalue_network), _layers(loss.qvalue_network_1)]
     frozen = copy.deepcopy(critics)
     for critic in frozen:
         nn.Sequential(*critic).requires_grad_(False)
-    shared, log_alpha = bool(loss._trunks), loss.log_alpha
+    log_alpha = loss.log_alpha
     state, action, later = data["observation"], data["action"], data["next", "observation"]
     reward, ended = data["next", "reward"][:, 0], data["next", "terminated"][:, 0]
 
@@ -75,9 +76,9 @@ def sac(loss: Any, data: Any) -> Callable[[], Tensor]:
     return total
 
 
-def ppo(loss: Any, data: Any) -> Callable[[], Tensor]:
+def ppo(loss: Any, data: TensorDictBase, shared: bool) -> Callable[[], Tensor]:
     (trunk, head), (own_trunk, critic) = _layers(loss.actor_network), _layers(loss.critic_network)
-    shared, state, action = bool(loss._trunks), data["observation"], data["action"]
+    state, action = data["observation"], data["action"]
     old, advantage, target = (
         data["action_log_prob"],
         data["advantage"][..., 0],
@@ -96,4 +97,5 @@ def ppo(loss: Any, data: Any) -> Callable[[], Tensor]:
     return total
 
 
+# Each takes our loss for its networks, a batch, and whether the networks share their trunk.
 FLOORS = {"DQN": dqn, "SAC": sac, "PPO": ppo}

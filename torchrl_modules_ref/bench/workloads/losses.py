@@ -70,7 +70,7 @@ def _prepare(
 
 def _floor(algorithm: str, shared: bool, backward: bool, batch: int, side: Side) -> Any:
     loss, data = make_loss(side, algorithm, shared), make_batch(algorithm, side.device, batch)
-    return _step(loss, FLOORS[algorithm](loss, data), backward)
+    return _step(loss, FLOORS[algorithm](loss, data, shared), backward)
 
 
 def _step(loss: Any, forward: Callable[[], Tensor], backward: bool) -> Callable[[], None]:

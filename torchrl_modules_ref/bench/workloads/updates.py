@@ -58,7 +58,7 @@ def _floor(algorithm: str, side: Side) -> Callable[[], None]:
     """The loss in plain torch and the optimizer, without the targets' step."""
     loss = make_loss(side, algorithm, shared=True)
     forward, optimizer = (
-        FLOORS[algorithm](loss, make_batch(algorithm, side.device)),
+        FLOORS[algorithm](loss, make_batch(algorithm, side.device), shared=True),
         _adam(loss, side),
     )
 

@@ -10,9 +10,9 @@ from typing import Any, Self
 import torch
 from tensordict import TensorDictBase, is_tensor_collection
 from torch import Tensor
-from torch.utils._pytree import tree_map, tree_map_only
 
 from torchrl_modules_ref._core.checks import check_positive_int
+from torchrl_modules_ref._core.compat.pytrees import map_leaves, map_tensors
 from torchrl_modules_ref._core.keys import as_key
 from torchrl_modules_ref.data.replay import state as saving
 from torchrl_modules_ref.data.replay.columns import TensorStorage
@@ -169,7 +169,7 @@ class ReplayBuffer:
     def empty(self, empty_write_count: bool = True) -> None:
         """Forgets every item and its priority. The storage keeps its layout."""
         with self._storage._lock:
-            self._storage._empty()
+            self._storage._forget_all()
             self._queue.clear()
             self._writer._write_count *= not empty_write_count
 
@@ -276,6 +276,9 @@ class ReplayBuffer:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _queue=saving.as_queue(state["_queue"]))
 
+    def _default_batch_size_to(self, batch_size: int | None) -> None:
+        self._batch_size = self._batch_size or batch_size
+
     # What the tensordict buffers add to.
 
     def _write(self, data: Any, batched: bool, update_priority: bool | None) -> Any:
@@ -351,7 +354,7 @@ class ReplayBuffer:
         if self._transform._links:
             data = self._transform(data)
         if self._pin_memory:
-            data = tree_map_only(Tensor, Tensor.pin_memory, data)
+            data = map_tensors(Tensor.pin_memory, data)
         info["index"] = index
         return data, info
 
@@ -380,4 +383,4 @@ def _transposed(data: Any, dim: int) -> Any:
             )
         return x.transpose(0, dim) if is_tensor_collection(x) else x.swapaxes(0, dim)
 
-    return tree_map(swap, data, is_leaf=is_tensor_collection)
+    return map_leaves(swap, data)

@@ -13,6 +13,7 @@ import torch
 
 from torchrl_modules_ref._core import checkpoints
 from torchrl_modules_ref._core.checks import check_format
+from torchrl_modules_ref._core.compat.state_dicts import Metadata, metadata_of, with_metadata
 from torchrl_modules_ref._core.trees import from_plain, to_plain
 from torchrl_modules_ref.data.replay import foreign
 
@@ -31,7 +32,7 @@ def state_of(buffer: Any, copy: bool) -> dict[str, Any]:
         "write_count": buffer.write_count,
         "batch_size": buffer.batch_size,
         "transforms": dict(transforms),
-        "transform_metadata": dict(transforms._metadata),
+        "transform_metadata": metadata_of(transforms),
         "generator": None if rng is None else (str(rng.device), rng.get_state()),
         "prefetched": to_plain(prefetched(buffer)),
     }
@@ -73,7 +74,7 @@ def restore(buffer: Any, state: Mapping[str, Any]) -> None:
     vars(sampler).update(sampling)
     buffer.set_rng(rng if state["generator"] is None else rng.set_state(saved))
     buffer._queue, buffer._writer._write_count = queue, write_count
-    buffer._batch_size = buffer._batch_size or batch_size
+    buffer._default_batch_size_to(batch_size)
 
 
 @contextlib.contextmanager
@@ -84,10 +85,9 @@ def _naming_gaps() -> Iterator[None]:
         raise ValueError(f"The saved state is incomplete or malformed: {error!r}") from error
 
 
-def _load_transforms(transforms: Any, state: Mapping[str, Any], metadata: Any) -> None:
+def _load_transforms(transforms: Any, state: Mapping[str, Any], metadata: Metadata) -> None:
     before = copying.deepcopy(transforms.state_dict())
-    after: Any = collections.OrderedDict(copying.deepcopy(state))
-    after._metadata = metadata
+    after = with_metadata(copying.deepcopy(state), metadata)
     try:
         transforms.load_state_dict(after)
     except BaseException:

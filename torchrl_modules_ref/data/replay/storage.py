@@ -147,7 +147,7 @@ class Storage:
         vars(self).update(attributes)
         self._edits += 1
 
-    def _empty(self) -> None:
+    def _forget_all(self) -> None:
         self._adopt({"_clock": 0, "_life": self._life + 1})
 
     def _slots_of(self, start: int, stop: int) -> np.ndarray:
@@ -275,8 +275,8 @@ class ListStorage(Storage):
     def _item_dims(self) -> int:
         return self._items[0].ndim if self._items and is_tensor_collection(self._items[0]) else 0
 
-    def _empty(self) -> None:
-        super()._empty()
+    def _forget_all(self) -> None:
+        super()._forget_all()
         self._items = []
 
     def _state(self, copy: bool) -> dict[str, Any]:

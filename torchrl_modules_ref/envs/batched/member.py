@@ -46,5 +46,5 @@ class Member:
         self.env.close()
 
     def _on_device(self, tensordict: TensorDictBase) -> TensorDictBase:
-        device = self.env._device
+        device = self.env.device
         return tensordict if device in (None, tensordict.device) else tensordict.to(device)

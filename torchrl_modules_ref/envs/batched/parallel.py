@@ -176,7 +176,7 @@ class _RemoteMember:
         """Opens the shared memory, and says whether ``step_in_place`` will work."""
         self.mail, env = Mailboxes(places, count, name), self.member.env
         specs = [spec for part in INPUTS + OUTPUTS for spec in env._part(part).values()]
-        if not (isinstance(env, ArrayEnv) and env._ours and env._device is None):
+        if not (isinstance(env, ArrayEnv) and env._ours and env.device is None):
             return False
         if any(isinstance(spec, Composite) or spec.dtype is None for spec in specs):
             return False

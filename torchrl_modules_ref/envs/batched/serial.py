@@ -62,7 +62,7 @@ class SerialEnv(BatchedEnv):
             self._adopt(len(factories), device)
             on_failure.pop_all()
         for i, member in enumerate(self._members):
-            self._modules[f"worker{i}"] = member.env
+            setattr(self, f"worker{i}", member.env)
         self._all_arrays = all(isinstance(m.env, ArrayEnv) and m.env._ours for m in self._members)
 
     def _close(self) -> None:

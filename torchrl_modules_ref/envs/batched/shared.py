@@ -10,6 +10,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from torchrl_modules_ref._core.compat.entries import entries, is_nested, wrap
+from torchrl_modules_ref._core.compat.shared_memory import descriptor_of
 
 # The shape and dtype of each tensor that has a place, by its path.
 Places = dict[tuple[str, ...], tuple[torch.Size, torch.dtype]]
@@ -71,11 +72,11 @@ class Mailboxes:
         return wrap(values, torch.Size(batch_size))
 
 
-def _reserve(memory: Any, size: int) -> None:
+def _reserve(memory: SharedMemory, size: int) -> None:
     """Claims the pages now, because running out later would be a bus error."""
     if hasattr(os, "posix_fallocate"):
         try:
-            os.posix_fallocate(memory._fd, 0, size)
+            os.posix_fallocate(descriptor_of(memory), 0, size)
         except OSError as error:
             memory.unlink()
             raise OSError(
