@@ -154,14 +154,25 @@ def test_a_failure_in_the_thread_reaches_the_caller():
     assert (len(collector.replay_buffer), collector.env.is_closed) == (4, True)
 
 
-def test_hooks_and_stepwise_writes():
-    calls, buffer = [], data.ReplayBuffer(storage=data.LazyTensorStorage(9))
+def test_hooks_run_around_each_batch_that_goes_to_a_buffer():
+    calls, buffer = [], data.ReplayBuffer(storage=data.LazyTensorStorage(10, ndim=2))
     hooks = {
         "pre_collect_hook": lambda: calls.append(0),
         "post_collect_hook": lambda x: calls.append(len(x)),
     }
-    take(lambda: envs.SerialEnv(2, Walk), replay_buffer=buffer, extend_buffer=False, **hooks)
-    assert (calls, buffer["clock"].tolist()) == ([0, 2, 0, 2], [[t, t] for t in range(4)])
+    take(lambda: envs.SerialEnv(2, Walk), replay_buffer=buffer, extend_buffer=True, **hooks)
+    assert (calls, buffer["clock"].tolist()) == ([0, 2, 0, 2], [[0, 1, 2, 3]] * 2)
+
+
+def test_stepwise_writes_are_refused_and_the_advice_works():
+    buffer = data.ReplayBuffer(storage=data.LazyTensorStorage(9))
+    with pytest.raises(
+        ValueError, match=r"extend_buffer=False .*Leave it out.*batch.reshape\(-1\)"
+    ):
+        take(Walk, replay_buffer=buffer, extend_buffer=False)
+    flat = {"postproc": lambda batch: batch.reshape(-1)}
+    take(lambda: envs.SerialEnv(2, Walk), replay_buffer=buffer, **flat)
+    assert buffer["clock"].tolist() == [0, 1, 0, 1, 2, 3, 2, 3]
 
 
 def test_bad_arguments():

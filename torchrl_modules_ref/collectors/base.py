@@ -65,6 +65,12 @@ class BaseCollector:
             raise ValueError("With a policy_factory, there is no policy here to take weights from.")
         if split_trajs and not track_traj_ids:
             raise ValueError("split_trajs=True needs track_traj_ids=True.")
+        if not extend_buffer:
+            raise ValueError(
+                f"extend_buffer={extend_buffer} is not supported, because a buffer gets each batch "
+                "whole. Leave it out. For a batch of environments, give the storage ndim=2, or "
+                "flatten the steps with postproc=lambda batch: batch.reshape(-1)."
+            )
         self.requested_frames_per_batch = check_positive_int("frames_per_batch", frames_per_batch)
         endless = total_frames in (-1, None, math.inf)
         self.total_frames = (
@@ -72,7 +78,7 @@ class BaseCollector:
         )
         self.init_random_frames = _optional("init_random_frames", init_random_frames)
         self.postproc, self.split_trajs, self.track_traj_ids = postproc, split_trajs, track_traj_ids
-        self.replay_buffer, self.extend_buffer = replay_buffer, extend_buffer
+        self.replay_buffer = replay_buffer
         self.pre_collect_hook, self.post_collect_hook = pre_collect_hook, post_collect_hook
         self._source, self._has_factory = policy, policy_factory is not None
         self._frames, self._numbering, self.closed = 0, Numbering(), False
@@ -281,10 +287,7 @@ class BaseCollector:
         if self.replay_buffer is None:
             return self._finished(self._joined(parts))
         for steps in map(self._finished, parts):
-            if self.extend_buffer:
-                self.replay_buffer.extend(steps)
-            for step in () if self.extend_buffer else steps.unbind(-1):
-                self.replay_buffer.add(step)
+            self.replay_buffer.extend(steps)
         return None
 
     def _numbered(self, worker: int, collected: Collected) -> TensorDictBase:

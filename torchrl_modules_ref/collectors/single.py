@@ -36,7 +36,7 @@ class Collector(BaseCollector):
         set_truncated: Whether to mark each batch's last step as truncated and done, without a reset.
         use_buffers: A speed hint without effect.
         replay_buffer: Gets each batch. The iteration then yields ``None``.
-        extend_buffer: Whether the buffer gets a batch at once, or else step by step.
+        extend_buffer: Must be ``True``: the buffer gets each batch whole, through ``extend``.
         trust_policy: Whether to hand a plain module the tensordict, not the observations.
         compile_policy: ``True``, or the arguments of ``torch.compile``.
         no_cuda_sync: A speed hint without effect.
