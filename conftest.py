@@ -1,11 +1,14 @@
 """Settings for every test, the examples in docstrings and pages included."""
 
 import os
+import re
 import warnings
 
 import pytest
 import torch
 from hypothesis import settings
+
+SLOW_CALLS = re.compile(r"RayCollector\(|ray\.init\(|torch\.compile\(|compile_policy=")
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
@@ -23,6 +26,15 @@ def no_warnings():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         yield
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` chooses
+def pytest_collection_modifyitems(items):
+    """An example cannot carry a marker, so its code decides whether it is slow."""
+    for item in items:
+        examples = item.dtest.examples if isinstance(item, pytest.DoctestItem) else []
+        if any(SLOW_CALLS.search(example.source) for example in examples):
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_runtest_setup(item):

@@ -14,6 +14,7 @@ from torchrl_modules_ref.objectives import _reduction
 ROOT = Path(__file__).parents[1]
 
 
+@pytest.mark.slow  # one of the examples starts Ray
 def test_verify_runs_from_the_wheel_outside_the_checkout(tmp_path):
     build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
     subprocess.run(build, cwd=ROOT, check=True, capture_output=True)

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import json
 import os
 import shutil
@@ -92,11 +93,14 @@ def test_against_times_the_revisions_code_and_survives_its_faults(bench, tmp_pat
     assert "'--help' is not a revision" in bench("--against=--help")[2]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="sends a signal")
 def test_an_interrupted_run_keeps_its_rows_and_leaves_no_process(tmp_path):
     file = tmp_path / "a.json"
     command = [sys.executable, "-m", "torchrl_modules_ref", "bench", "step_mdp", "-o", file]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    # A shell starts a background job with SIGINT ignored, which its children would inherit.
+    heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heed) as process:
         while not (file.exists() and json.loads(file.read_text())["rows"]):
             assert process.poll() is None
             time.sleep(0.05)

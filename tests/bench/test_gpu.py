@@ -106,6 +106,7 @@ def test_simulators_and_slices_end_up_on_the_device(family, name):
     assert on_fake_cuda(family, name)[0] == {"cuda"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["DQN", "PPO"])
 def test_a_compiled_update_trains_as_an_eager_one(algorithm):
     torch.compiler.reset()
@@ -129,6 +130,7 @@ def test_a_family_runs_on_a_gpu_with_its_memory(family):
     assert all(row.ours[0] > 0 and "ours" in row.memory for row in timed)
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.parametrize("algorithm", agents.ALGORITHMS)
 def test_a_replayed_graph_goes_on_training(algorithm):

@@ -75,6 +75,7 @@ def test_weights_go_only_where_and_when_they_are_sent():
         assert actions() == [4]
 
 
+@pytest.mark.slow
 @both
 @pytest.mark.parametrize(
     ("how", "text"),
@@ -93,6 +94,7 @@ def test_a_failing_worker_is_named_and_ends_them_all(cls, how, text):
         collector.next()
 
 
+@pytest.mark.slow
 @both
 def test_a_worker_killed_between_batches(cls):
     collector = cls([Walk] * 2, frames_per_batch=2, total_frames=4000, **FORK)
@@ -120,6 +122,7 @@ time.sleep(60)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
 def test_the_workers_end_with_their_parent(ending, pytestconfig):

@@ -19,6 +19,7 @@ from tests.collectors.toys import Constant, Walk, survivors
 from torchrl_modules_ref.collectors import ray_pool
 from torchrl_modules_ref.collectors.distributed import RayCollector
 
+pytestmark = pytest.mark.slow
 ray = pytest.importorskip("ray")
 cloudpickle.register_pickle_by_value(toys)
 

@@ -93,6 +93,7 @@ def test_a_recurrent_state_crosses_batches_and_not_episodes(with_primer):
         take(Walk, policy)
 
 
+@pytest.mark.slow
 def test_a_compiled_policy_follows_its_weights():
     graphs, policy = [], Constant()
     options = {"backend": lambda graph, _: graphs.append(graph) or graph}

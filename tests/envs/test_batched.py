@@ -210,6 +210,7 @@ def test_a_worker_that_raises_gives_its_traceback_and_goes_on():
     env.close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "error", "message"),
     [
@@ -225,6 +226,7 @@ def test_a_worker_that_dies_or_hangs_ends_them_all(fault, error, message):
     assert (env.is_closed, running(pids(env))) == (True, [])
 
 
+@pytest.mark.slow
 def test_a_worker_killed_between_calls():
     env = forked(2, Ticker)
     os.kill(pids(env)[0], signal.SIGKILL)
@@ -266,6 +268,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "state", "ending"),
     [

@@ -57,6 +57,7 @@ def test_bfloat16_loses_nothing():
     assert SipHash()(x)[-1] == SipHash()(x.half())[-1]
 
 
+@pytest.mark.slow
 def test_compiles_whole():
     x = torch.randn(4, 3)
     assert torch.equal(

@@ -56,6 +56,7 @@ print(seen.count(10), seen.count(15), seen == sorted(seen))
 """
 
 
+@pytest.mark.slow
 @posix
 def test_a_save_that_is_killed_at_any_point_leaves_one_whole_checkpoint(tmp_path, pytestconfig):
     command = [sys.executable, "-c", KILLS, tmp_path]

@@ -197,6 +197,7 @@ def test_a_failure_in_the_prefetching_thread_reaches_the_caller():
     assert buffer.extend(steps(5, 6)).tolist() == [5]
 
 
+@pytest.mark.slow
 def test_compiled_code_can_use_a_buffer():
     buffer = data.ReplayBuffer(storage=data.LazyTensorStorage(2), batch_size=3)
 
