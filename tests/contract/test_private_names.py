@@ -106,6 +106,13 @@ def imports_in(node):
     return [(name, path) for name, path in found if path.partition(".")[0] != PACKAGE.name]
 
 
+def paths_in(node):
+    """The path into another library that a string spells, as for `mock.patch` or `import_module`."""
+    text = node.value if isinstance(node, ast.Constant) else None
+    is_path = isinstance(text, str) and re.fullmatch(r"[a-zA-Z]\w*(\.\w+)+", text)
+    return [text] if is_path and text.partition(".")[0] != PACKAGE.name else []
+
+
 def private_uses(source):
     """Lists the uses of other libraries' private names in some code, with their lines."""
     tree = ast.parse(source)
@@ -120,7 +127,7 @@ def private_uses(source):
 
     found = []
     for node in ast.walk(tree):
-        for _, path in imports_in(node):
+        for path in [*(path for _, path in imports_in(node)), *paths_in(node)]:
             if any(map(is_private, path.split("."))):
                 found.append((node.lineno, path))
         for owner, name in attributes_in(node):
@@ -149,6 +156,7 @@ def test_only_compat_uses_other_libraries_private_names(part):
         ("from tensordict.utils import _zip_strict as pairs", "tensordict.utils._zip_strict"),
         ("import sys\ndef _getframe(): return sys._getframe()", "sys._getframe"),
         ("env._elapsed_steps_of_a_wrapper = 0", "env._elapsed_steps_of_a_wrapper"),
+        ("mock.patch('ray._private.node')", "ray._private.node"),
         ("batch._tensordict", "batch._tensordict"),
         ("tensor._version", "tensor._version"),
         ("class A(Module):\n def f(self): self._modules = {}", "self._modules"),

@@ -5,11 +5,11 @@ import os
 import weakref
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
-from unittest import mock
 
 import cloudpickle
 import torch
 
+from torchrl_modules_ref._core.compat.ray_startup import confined_to_loopback
 from torchrl_modules_ref._core.extras import import_extra
 from torchrl_modules_ref._core.workers import STARTUP_SECONDS
 
@@ -32,13 +32,7 @@ def connect(config: Mapping[str, Any]) -> bool:
     if address != "local":
         ray.init(**{**config, "address": address})
         return True
-    settings = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    with contextlib.ExitStack() as changes:
-        changes.enter_context(mock.patch.dict(os.environ, settings))
-        changes.enter_context(mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
-        if not config.get("include_dashboard"):
-            # That server asks the clouds' metadata addresses where it is, even with statistics off.
-            changes.enter_context(mock.patch("ray._private.node.Node.start_api_server"))
+    with confined_to_loopback(with_dashboard=bool(config.get("include_dashboard"))):
         ray.init(**{"include_dashboard": False, **config, "address": "local"})
     return True
 
