@@ -7,7 +7,6 @@ import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from torchrl_modules_ref._core.extras import import_extra
 from torchrl_modules_ref.bench.harness import documents, results
@@ -22,8 +21,8 @@ INTERRUPTED = 130
 THRESHOLD = 5.0  # percent
 
 
-def _number(kind: type, low: float, high: float) -> Callable[[str], Any]:
-    def number(text: str) -> Any:
+def _number(kind: type, low: float, high: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
         if not low <= (value := kind(text.removesuffix("%"))) <= high:
             raise argparse.ArgumentTypeError(f"must be from {low:g} to {high:g}, got {text}")
         return value

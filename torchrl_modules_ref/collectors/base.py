@@ -5,7 +5,7 @@ import math
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import torch
 from tensordict import TensorDictBase
@@ -13,33 +13,58 @@ from tensordict import TensorDictBase
 from torchrl_modules_ref._core.checks import check_format, check_positive_int
 from torchrl_modules_ref._core.modes import ExplorationType
 from torchrl_modules_ref.collectors import weights
-from torchrl_modules_ref.collectors.runner import Collected, Recipe
+from torchrl_modules_ref.collectors.runner import Collected, EnvSource, Recipe
 from torchrl_modules_ref.collectors.trajectories import IDS, Numbering, split
+from torchrl_modules_ref.data import ReplayBuffer
+from torchrl_modules_ref.data.specs.base import Device
+from torchrl_modules_ref.envs.batched.base import FactoryKwargs
+from torchrl_modules_ref.envs.rollouts import PolicyLike
 
 FORMAT, VERSION = "collector", 1
+PolicyFactory = Callable[[], PolicyLike]
+# A collector with workers takes one for each.
+Devices = Device | Sequence[Device | None] | None
+
+
+class Runners(Protocol):
+    """A collector's runners, in this process or in others."""
+
+    size: int
+    shares: int  # how many of them fill one batch together
+    is_closed: bool
+    waiting: list[Any]  # collected batches that have not been delivered, as plain data
+
+    def ask(self, method: str, arguments: dict[int, tuple[object, ...]]) -> dict[int, Any]: ...
+
+    def next_batches(
+        self, frames: int, left: float, at_random: float
+    ) -> list[tuple[int, Collected]]: ...
+
+    def set_weights(self, snapshot: weights.Snapshot, workers: Sequence[int]) -> None: ...
+
+    def close(self, close_env: bool = True) -> None: ...
 
 
 class BaseCollector:
     """A subclass says where the runners are, in ``_open``."""
 
-    # It has `size`, `shares`, `ask`, `next_batches`, `set_weights`, `waiting` and `close`.
-    _runners: Any
+    _runners: Runners
     _updates_itself = False
-    policy: Any
+    policy: PolicyLike | None
 
     def __init__(
         self,
-        create_env_fn: Any,
-        policy: Any = None,
+        create_env_fn: EnvSource | Sequence[EnvSource],
+        policy: PolicyLike | None = None,
         *,
-        policy_factory: Any = None,
+        policy_factory: PolicyFactory | Sequence[PolicyFactory] | None = None,
         frames_per_batch: int,
         total_frames: int = -1,
-        device: Any = None,
-        storing_device: Any = None,
-        policy_device: Any = None,
-        env_device: Any = None,
-        create_env_kwargs: Any = None,
+        device: Devices = None,
+        storing_device: Devices = None,
+        policy_device: Devices = None,
+        env_device: Devices = None,
+        create_env_kwargs: FactoryKwargs = None,
         max_frames_per_traj: int | None = None,
         init_random_frames: int | None = None,
         reset_at_each_iter: bool = False,
@@ -50,7 +75,7 @@ class BaseCollector:
         return_same_td: bool = False,
         set_truncated: bool = False,
         use_buffers: bool | None = None,
-        replay_buffer: Any = None,
+        replay_buffer: ReplayBuffer | None = None,
         extend_buffer: bool = True,
         trust_policy: bool | None = None,
         compile_policy: bool | Mapping[str, Any] | None = None,
@@ -115,7 +140,10 @@ class BaseCollector:
         return next(iter(self), None)
 
     def update_policy_weights_(
-        self, policy_or_weights: Any = None, *, worker_ids: int | Sequence[int] | None = None
+        self,
+        policy_or_weights: weights.Source | None = None,
+        *,
+        worker_ids: int | Sequence[int] | None = None,
     ) -> None:
         """Gives each copy of the policy new weights, from its next batch on.
 
@@ -214,7 +242,7 @@ class BaseCollector:
 
     async_shutdown = shutdown
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[TensorDictBase | None]:
         if self._thread is not None:
             raise RuntimeError(
                 "After start(), the batches go to the replay buffer. Sample from it."
@@ -237,10 +265,10 @@ class BaseCollector:
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
-    def _open(self, recipe: Recipe, storing_device: Any) -> None:
+    def _open(self, recipe: Recipe, storing_device: Devices) -> None:
         raise NotImplementedError
 
-    def _acts_with(self, source: Any) -> bool:
+    def _acts_with(self, source: weights.Source) -> bool:
         """Whether these are the very weights that act, so that there is nothing to copy."""
         return False
 

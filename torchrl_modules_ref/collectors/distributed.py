@@ -6,11 +6,12 @@ from typing import Any
 from tensordict import TensorDictBase
 
 from torchrl_modules_ref._core.checks import check_timeout
-from torchrl_modules_ref.collectors.base import BaseCollector
+from torchrl_modules_ref.collectors.base import BaseCollector, Devices
 from torchrl_modules_ref.collectors.fleet import Fleet, for_each
 from torchrl_modules_ref.collectors.multi import joined
 from torchrl_modules_ref.collectors.ray_pool import RayPool
-from torchrl_modules_ref.collectors.runner import Recipe
+from torchrl_modules_ref.collectors.runner import EnvSource, Recipe
+from torchrl_modules_ref.envs.rollouts import PolicyLike
 
 __all__ = ["RayCollector"]
 __doctest_requires__ = {"RayCollector": ["ray"]}
@@ -51,10 +52,12 @@ class RayCollector(BaseCollector):
         [[0, 0], [1, 1]]
     """
 
+    _runners: Fleet
+
     def __init__(
         self,
-        create_env_fn: Any,
-        policy: Any = None,
+        create_env_fn: EnvSource | Sequence[EnvSource],
+        policy: PolicyLike | None = None,
         *,
         max_frames_per_traj: int | None = -1,
         init_random_frames: int | None = -1,
@@ -92,7 +95,7 @@ class RayCollector(BaseCollector):
         """The handles of the actors, as they are now."""
         return list(self._runners._pool.actors)
 
-    def _open(self, recipe: Recipe, storing_device: Any) -> None:
+    def _open(self, recipe: Recipe, storing_device: Devices) -> None:
         self._runners = Fleet(recipe, storing_device, *self._fleet_options)
         self.num_workers = self._runners.size
 

@@ -11,21 +11,29 @@ from typing import Any
 import cloudpickle
 import numpy as np
 import torch
+from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from torchrl_modules_ref._core.checks import check_positive_int
 from torchrl_modules_ref._core.trees import (
+    Leaves,
+    Node,
     from_plain,
     leaf_nodes,
     put_together,
     take_apart,
     to_plain,
 )
+from torchrl_modules_ref.collectors.base import Devices
 from torchrl_modules_ref.collectors.runner import Collected, Recipe, Runner
+from torchrl_modules_ref.collectors.weights import Snapshot
+from torchrl_modules_ref.data.specs.base import Device
 from torchrl_modules_ref.envs import EnvBase
 
 # Pickled calls in order, by what they set. A later one replaces an earlier one of the same subject.
-Updates = dict[Any, bytes]
+Updates = dict[str | frozenset[str], bytes]
+# A batch on its way from a worker: its layout, its leaves and its device.
+Packed = tuple[Node, Leaves, Device | None]
 
 
 class Fleet:
@@ -34,7 +42,7 @@ class Fleet:
     def __init__(
         self,
         recipe: Recipe,
-        storing_device: Any,
+        storing_device: Devices,
         count: int | None,
         in_step: bool,
         init_fn: Callable[[], object] | None,
@@ -75,7 +83,7 @@ class Fleet:
         self._history: list[Updates] = [{} for _ in range(count)]
         self._pool = make_pool(self)
 
-    def factory(self, worker: int, replaces: bool = False) -> Callable[[], Any]:
+    def factory(self, worker: int, replaces: bool = False) -> Callable[[], "Remote"]:
         """Returns what builds a worker. A replacement gets a new seed, so as not to repeat data."""
         if replaces:
             sequence = np.random.SeedSequence([self._seeds[worker], worker])
@@ -84,7 +92,7 @@ class Fleet:
         reseeds = replaces or isinstance(recipe.env, EnvBase)  # copies would share their streams
         return partial(Remote, recipe, self._init_fn, seed, reseeds, self._history[worker])
 
-    def ask(self, method: str, arguments: dict[int, tuple[Any, ...]]) -> dict[int, Any]:
+    def ask(self, method: str, arguments: dict[int, tuple[object, ...]]) -> dict[int, Any]:
         with self._closing_on_failure():
             self._receive(wait_for_all=True)
             self._submit(method, arguments)
@@ -117,7 +125,7 @@ class Fleet:
             self._occupy(frames, left - 1, at_random - 1)
             return [batch]
 
-    def set_weights(self, snapshot: tuple[str, Any], workers: Sequence[int]) -> None:
+    def set_weights(self, snapshot: Snapshot, workers: Sequence[int]) -> None:
         """A busy worker gets them with its next request, so that nobody waits."""
         message = cloudpickle.dumps(("load_weights", snapshot))
         subject = frozenset(snapshot[1]) if snapshot[0] == "tensors" else "weights"
@@ -149,7 +157,7 @@ class Fleet:
                 self._submit("collect", {worker: (frames, ahead < at_random)})
                 self._busy.add(worker)
 
-    def _submit(self, method: str, arguments: dict[int, tuple[Any, ...]]) -> None:
+    def _submit(self, method: str, arguments: dict[int, tuple[object, ...]]) -> None:
         self._pool.submit("serve", {i: (self._unsent[i], method, x) for i, x in arguments.items()})
         for worker in arguments:
             self._unsent[worker] = {}
@@ -173,7 +181,12 @@ class Remote(Runner):
     """A runner in a worker, which has torch's generator to itself."""
 
     def __init__(
-        self, recipe: Recipe, init_fn: Any, seed: int, reseeds: bool, updates: Updates
+        self,
+        recipe: Recipe,
+        init_fn: Callable[[], object] | None,
+        seed: int,
+        reseeds: bool,
+        updates: Updates,
     ) -> None:
         torch.manual_seed(seed)
         if init_fn is not None:
@@ -181,7 +194,7 @@ class Remote(Runner):
         super().__init__(recipe)
         self.serve(updates, *(("set_seed", (seed, False)) if reseeds else ("reset", ())))
 
-    def serve(self, updates: Updates, method: str, args: tuple[Any, ...]) -> Any:
+    def serve(self, updates: Updates, method: str, args: tuple[object, ...]) -> Any:
         for message in updates.values():
             name, arguments = pickle.loads(message)
             getattr(self, name)(*arguments)
@@ -200,7 +213,7 @@ def for_each(name: str, value: Any, count: int) -> list[Any]:
     return list(value)
 
 
-def _packed(steps: Any) -> tuple[Any, ...]:
+def _packed(steps: TensorDictBase) -> Packed:
     """NumPy's arrays pickle many times as fast as tensors."""
     node, leaves = take_apart(steps, 0)
     for path, x in leaves.items():
@@ -209,7 +222,7 @@ def _packed(steps: Any) -> tuple[Any, ...]:
     return node, leaves, steps.device
 
 
-def _unpacked(packed: Any, storing_device: Any) -> Any:
+def _unpacked(packed: Packed, storing_device: Device | None) -> TensorDictBase:
     node, leaves, device = packed
     for path, (kind, shape, dtype) in leaf_nodes(node):
         if kind == "tensor":

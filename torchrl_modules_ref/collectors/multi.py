@@ -1,6 +1,6 @@
 """The collectors whose environments run in processes of their own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -9,9 +9,10 @@ from tensordict import TensorDictBase
 from torchrl_modules_ref._core.checks import check_choice, check_positive_int, check_timeout
 from torchrl_modules_ref._core.compat.entries import stack
 from torchrl_modules_ref._core.workers import Workers
-from torchrl_modules_ref.collectors.base import BaseCollector
+from torchrl_modules_ref.collectors.base import BaseCollector, Devices
 from torchrl_modules_ref.collectors.fleet import Fleet
-from torchrl_modules_ref.collectors.runner import Recipe
+from torchrl_modules_ref.collectors.runner import EnvSource, Recipe
+from torchrl_modules_ref.envs.rollouts import PolicyLike
 
 
 class MultiCollector(BaseCollector):
@@ -19,8 +20,8 @@ class MultiCollector(BaseCollector):
 
     def __init__(
         self,
-        create_env_fn: Any,
-        policy: Any = None,
+        create_env_fn: EnvSource | Sequence[EnvSource],
+        policy: PolicyLike | None = None,
         *,
         num_workers: int | None = None,
         update_at_each_batch: bool = False,
@@ -49,7 +50,7 @@ class MultiCollector(BaseCollector):
         self._fleet_options = num_workers, self._in_step, init_fn, make_pool
         super().__init__(create_env_fn, policy, **options)
 
-    def _open(self, recipe: Recipe, storing_device: Any) -> None:
+    def _open(self, recipe: Recipe, storing_device: Devices) -> None:
         self._runners = Fleet(recipe, storing_device, *self._fleet_options)
         self.num_workers = self._runners.size
 
@@ -57,7 +58,7 @@ class MultiCollector(BaseCollector):
         return joined(parts, self.cat_results) if self._in_step else parts[0]
 
 
-def joined(parts: list[Any], dim: Any) -> TensorDictBase:
+def joined(parts: list[TensorDictBase], dim: Any) -> TensorDictBase:
     """Stacks the workers' batches, or joins them along a dimension."""
     parts = [x if x.device == parts[0].device else x.to(parts[0].device or "cpu") for x in parts]
     batch: Any = stack(parts, 0) if dim in (None, "stack") else torch.cat(parts, dim)

@@ -44,7 +44,7 @@ class Host:
         torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", 1)))
         self.worker = cloudpickle.loads(factory)()
 
-    def run(self, request: bytes) -> Any:
+    def run(self, request: bytes) -> object:
         method, args = cloudpickle.loads(request)
         return getattr(self.worker, method)(*args)
 
@@ -54,7 +54,7 @@ class RayPool:
 
     def __init__(
         self,
-        factory: Callable[[int, bool], Any],
+        factory: Callable[[int, bool], Callable[[], object]],
         configs: list[Mapping[str, Any]],
         init_config: Mapping[str, Any],
         timeout: float | None,
@@ -77,7 +77,7 @@ class RayPool:
             self.close()
             raise
 
-    def submit(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> None:
+    def submit(self, method: str, arguments: Mapping[int, tuple[object, ...]]) -> None:
         for worker, args in arguments.items():
             self._requests[worker] = cloudpickle.dumps((method, args))
             if worker not in self._starting:

@@ -17,20 +17,26 @@ from torchrl_modules_ref._core.keys import key_path, next_key
 from torchrl_modules_ref._core.modes import ExplorationType, set_exploration_type
 from torchrl_modules_ref._core.trees import from_plain, to_plain
 from torchrl_modules_ref.collectors import weights
-from torchrl_modules_ref.data.specs.base import as_device
+from torchrl_modules_ref.data.specs.base import Device, as_device
 from torchrl_modules_ref.envs import EnvBase, EnvCreator, InitTracker, StepCounter, TransformedEnv
-from torchrl_modules_ref.envs.rollouts import as_policy, gather, on_device, returned
+from torchrl_modules_ref.envs.rollouts import PolicyLike, as_policy, gather, on_device, returned
 from torchrl_modules_ref.modules import RandomPolicy, get_primers_from_module
+
+# An environment, or what makes one.
+EnvSource = EnvBase | Callable[..., EnvBase]
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """The arguments of a collector that concern one environment and its policy."""
+    """The arguments of a collector that concern one environment and its policy.
+
+    Some may be lists, until a fleet has made a recipe for each worker.
+    """
 
     env: Any
-    env_kwargs: Mapping[str, Any] | None
-    policy: Any
-    policy_factory: Callable[[], Any] | None
+    env_kwargs: Any
+    policy: PolicyLike | None
+    policy_factory: Any
     env_device: Any
     policy_device: Any
     max_frames_per_traj: int | None
@@ -43,7 +49,7 @@ class Recipe:
 
 
 class Collected(NamedTuple):
-    steps: Any
+    steps: TensorDictBase
     ends: np.ndarray  # whether a reset follows each step
     restarted: bool  # whether the first steps began new episodes, whatever came before
 
@@ -51,7 +57,7 @@ class Collected(NamedTuple):
 class Runner:
     """An environment, a policy, and the step that comes next."""
 
-    def __init__(self, recipe: Recipe, storing_device: Any = None) -> None:
+    def __init__(self, recipe: Recipe, storing_device: Device | None = None) -> None:
         self.recipe, self.storing_device = recipe, storing_device
         self._next: TensorDictBase | None = None
         self._policy_outputs: TensorDictBase | None = None
@@ -65,7 +71,7 @@ class Runner:
         else:
             env = EnvCreator(env, recipe.env_kwargs)()
         try:
-            self.env: Any = self._prepared(env, policy)
+            self.env = self._prepared(env, policy)
             self._use(policy)
         except BaseException:
             if not is_given:
@@ -104,7 +110,7 @@ class Runner:
             batch.to(self.storing_device) if self.storing_device else batch, ends, restarted
         )
 
-    def set_seed(self, seed: int, static_seed: bool) -> Any:
+    def set_seed(self, seed: int, static_seed: bool) -> int | None:
         self.reset()
         return self.env.set_seed(seed, static_seed)
 
@@ -149,7 +155,7 @@ class Runner:
             if isinstance(x, torch.Generator)
         }
 
-    def _prepared(self, env: Any, policy: Any) -> EnvBase:
+    def _prepared(self, env: EnvBase, policy: PolicyLike | None) -> EnvBase:
         recipe, links = self.recipe, []
         env = env if recipe.env_device is None else env.to(recipe.env_device)
         names = {key_path(key)[-1] for key in env.observation_keys}
@@ -176,7 +182,7 @@ class Runner:
             raise ValueError("set_truncated=True needs a 'truncated' flag. Append a StepCounter.")
         return env
 
-    def _use(self, policy: Any) -> None:
+    def _use(self, policy: PolicyLike | None) -> None:
         env, recipe = self.env, self.recipe
         device = None if recipe.policy_device is None else as_device(recipe.policy_device)
         if isinstance(policy, nn.Module):
@@ -191,17 +197,17 @@ class Runner:
             act = torch.compile(act, **({} if options is True else options))
         if act is not None and device not in (None, as_device(env.device or "cpu")):
             act = on_device(env, act, device)
-        self.policy: Any = policy
+        self.policy: PolicyLike | None = policy
         self._act: Any = act
 
-    def _probe(self, step: Any) -> TensorDictBase:
+    def _probe(self, step: TensorDictBase) -> TensorDictBase:
         """Returns zeros for what the policy writes, so that random batches have the same keys."""
         with torch.random.fork_rng(devices=[]):
             step = step.clone()
             return returned(self._act(step), step).apply(torch.zeros_like)
 
 
-def _copied(tensordict: Any) -> Any:
+def _copied(tensordict: TensorDictBase) -> TensorDictBase:
     if type(tensordict) is not TensorDict:
         return tensordict.clone()
     values = entries(tensordict).items()

@@ -1,9 +1,11 @@
 """The collector that runs in this process."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torchrl_modules_ref.collectors.base import BaseCollector
 from torchrl_modules_ref.collectors.runner import Collected, Recipe, Runner
+from torchrl_modules_ref.collectors.weights import Snapshot, Source
 
 
 class Collector(BaseCollector):
@@ -61,13 +63,15 @@ class Collector(BaseCollector):
         >>> collector.shutdown()
     """
 
+    _runners: "_Here"
+
     def _open(self, recipe: Recipe, storing_device: Any) -> None:
         runner = Runner(recipe, storing_device)
         self._runners, self.env, self.policy = _Here(runner), runner.env, runner.policy
         if self._has_factory:
             self._source = self.policy
 
-    def _acts_with(self, source: Any) -> bool:
+    def _acts_with(self, source: Source) -> bool:
         return source is self._runners.runner.policy
 
 
@@ -81,7 +85,7 @@ class _Here:
         self.runner = runner
         self.waiting: list[Any] = []
 
-    def ask(self, method: str, arguments: dict[int, tuple[Any, ...]]) -> dict[int, Any]:
+    def ask(self, method: str, arguments: dict[int, tuple[object, ...]]) -> dict[int, Any]:
         return {0: getattr(self.runner, method)(*arguments[0])}
 
     def next_batches(
@@ -89,7 +93,7 @@ class _Here:
     ) -> list[tuple[int, Collected]]:
         return [(0, self.runner.collect(frames, at_random > 0))]
 
-    def set_weights(self, snapshot: tuple[str, Any], workers: Any) -> None:
+    def set_weights(self, snapshot: Snapshot, workers: Sequence[int]) -> None:
         if workers:
             self.runner.load_weights(*snapshot)
 

@@ -2,14 +2,21 @@
 
 import copy
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
+from torchrl_modules_ref.envs.rollouts import PolicyLike
 
-def snapshot(source: Any, policy: Any) -> tuple[str, Any]:
+# A policy, its state dict, or a tensordict of some of its tensors.
+Source: TypeAlias = PolicyLike | Mapping[str, object] | TensorDictBase
+# The kind of the weights, and the weights.
+Snapshot = tuple[str, Any]
+
+
+def snapshot(source: Source, policy: PolicyLike | None) -> Snapshot:
     """Returns the kind and a copy of new weights, having held them against ``policy``."""
     weights: Any
     if isinstance(source, TensorDictBase):
@@ -31,7 +38,7 @@ def snapshot(source: Any, policy: Any) -> tuple[str, Any]:
     return kind, weights
 
 
-def load(policy: Any, kind: str, weights: Any) -> None:
+def load(policy: PolicyLike | None, kind: str, weights: Mapping[str, Tensor]) -> None:
     if not isinstance(policy, nn.Module):
         raise TypeError("Only a policy that is a module can take weights.")
     if kind == "state":
@@ -47,5 +54,5 @@ def _tensors(policy: nn.Module) -> dict[str, Tensor]:
     return {name: x for these in named for name, x in these(remove_duplicate=False)}
 
 
-def _shape(x: Any) -> Any:
+def _shape(x: object) -> object:
     return getattr(x, "shape", None)

@@ -16,9 +16,9 @@ from torchrl_modules_ref.data.specs.base import Device
 from torchrl_modules_ref.envs.checking import check_env_specs
 from torchrl_modules_ref.envs.compose import Compose, as_transform
 from torchrl_modules_ref.envs.layout import Layout, complete_done_spec
-from torchrl_modules_ref.envs.rollouts import as_policy, gather, playing, run_steps
+from torchrl_modules_ref.envs.rollouts import PolicyLike, as_policy, gather, playing, run_steps
 from torchrl_modules_ref.envs.stepping import Stepping, is_ours
-from torchrl_modules_ref.envs.transform import Transform
+from torchrl_modules_ref.envs.transform import Reset, Step, Transform, TransformLike
 
 
 class EnvBase(Stepping):
@@ -63,10 +63,10 @@ class EnvBase(Stepping):
     def rollout(
         self,
         max_steps: int,
-        policy: Callable[..., Any] | None = None,
+        policy: PolicyLike | None = None,
         callback: Callable[[Self, TensorDictBase], object] | None = None,
         *,
-        actions: Iterable[Any] | None = None,
+        actions: Iterable[object] | None = None,
         auto_reset: bool = True,
         auto_cast_to_device: bool = False,
         break_when_any_done: bool | None = None,
@@ -121,7 +121,7 @@ class EnvBase(Stepping):
         steps = run_steps(self, start, act, max_steps, stop, callback)
         return gather(self, steps, storing_device, return_contiguous, set_truncated, out)
 
-    def append_transform(self, transform: Any) -> "EnvBase":
+    def append_transform(self, transform: TransformLike) -> "EnvBase":
         """Returns the environment with a transform, or a function of a tensordict, after it."""
         return TransformedEnv(self, transform)
 
@@ -154,11 +154,11 @@ class TransformedEnv(EnvBase):
     def __init__(
         self,
         base_env: EnvBase,
-        transform: Transform | Callable[..., Any] | None = None,
+        transform: TransformLike | None = None,
         cache_specs: bool = True,
         *,
         auto_unwrap: bool = True,
-        device: Any = None,
+        device: Device | None = None,
     ) -> None:
         if not isinstance(base_env, EnvBase):
             raise TypeError(
@@ -179,16 +179,16 @@ class TransformedEnv(EnvBase):
             later = transform._release() if isinstance(transform, Compose) else [transform]
             base_env, transform = base_env.base_env, Compose(*earlier, *later)
         self.base_env: EnvBase = base_env
-        self.transform: Any = transform
+        self.transform: Transform = transform
         if device is not None:
             self.to(device)
 
-    def append_transform(self, transform: Any) -> Self:
+    def append_transform(self, transform: TransformLike) -> Self:
         """Adds a transform after the others, and returns this environment."""
         self._composed().append(transform)
         return self
 
-    def insert_transform(self, index: int, transform: Any) -> Self:
+    def insert_transform(self, index: int, transform: TransformLike) -> Self:
         """Adds a transform before the one at ``index``, and returns this environment."""
         self._composed().insert(index, transform)
         return self
@@ -245,8 +245,8 @@ class TransformedEnv(EnvBase):
     def _derive(self, base: EnvBase) -> None:
         """Works out the specs, and chains the transforms around the base's step and reset."""
         inputs, outputs = (spec.clone() for spec in base._specs())
-        step: Any = base._next
-        reset: Any = base._first
+        step: Step = base._next
+        reset: Reset = base._first
         masks = dict(base._action_masks())
         for link in self._links():
             link._bind(inputs, outputs, masks)

@@ -1,14 +1,13 @@
 """Compares what an environment does with what its specs say."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
 from torchrl_modules_ref._core.checks import leaf_keys
-from torchrl_modules_ref.data import Composite, NonTensor, Unbounded
+from torchrl_modules_ref.data import Composite, NonTensor, TensorSpec, Unbounded
 from torchrl_modules_ref.data.specs.derived import spec_of
 from torchrl_modules_ref.envs.stepping import Stepping
 
@@ -70,7 +69,7 @@ def check_env_specs(
 
 
 def _mismatches(
-    env: Stepping, data: TensorDictBase, method: str, check_dtype: bool, given: set[Any]
+    env: Stepping, data: TensorDictBase, method: str, check_dtype: bool, given: set[NestedKey]
 ) -> Iterator[str]:
     parts = ["observation", "done", *(["reward"] if method == "step" else [])]
     required = dict(item for part in parts for item in env._part(part).items(True, True))
@@ -89,7 +88,7 @@ def _mismatches(
             yield f"{start} {key!r} {fault}"
 
 
-def _fault(value: Any, spec: Any, extra: torch.Size, check_dtype: bool) -> str | None:
+def _fault(value: object, spec: TensorSpec, extra: torch.Size, check_dtype: bool) -> str | None:
     if isinstance(value, Tensor) and not isinstance(spec, NonTensor):
         if value.shape != extra + spec.shape:
             return f"has shape {list(value.shape)}, but its spec has {list(extra + spec.shape)}"

@@ -1,13 +1,13 @@
 """Transforms in a row."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from torch import nn
 
 from torchrl_modules_ref.data import Composite
-from torchrl_modules_ref.envs.transform import Transform
+from torchrl_modules_ref.envs.transform import Transform, TransformLike
 
 
 class Compose(Transform):
@@ -24,7 +24,7 @@ class Compose(Transform):
         (tensor([2., 5.]), 2)
     """
 
-    def __init__(self, *trsfs: Any) -> None:
+    def __init__(self, *trsfs: TransformLike | Sequence[TransformLike]) -> None:
         super().__init__()
         listed = trsfs[0] if len(trsfs) == 1 and isinstance(trsfs[0], list | tuple) else trsfs
         transforms = [as_transform(transform) for transform in listed]
@@ -34,11 +34,11 @@ class Compose(Transform):
         for transform in transforms:
             self.append(transform)
 
-    def append(self, transform: Any) -> Self:
+    def append(self, transform: TransformLike) -> Self:
         """Adds a transform at the end."""
         return self.insert(len(self), transform)
 
-    def insert(self, index: int, transform: Any) -> Self:
+    def insert(self, index: int, transform: TransformLike) -> Self:
         """Adds a transform before the one at ``index``."""
         if not -len(self) <= index <= len(self):
             raise IndexError(f"index={index} is out of range for {len(self)} transforms.")
@@ -99,8 +99,8 @@ class Compose(Transform):
         return [self.pop(0) for _ in range(len(self))]
 
     def _changed(self) -> None:
-        ins: dict[Any, None] = {}
-        outs: dict[Any, None] = {}
+        ins: dict[NestedKey, None] = {}
+        outs: dict[NestedKey, None] = {}
         for link in self._links():
             ins |= {key: None for key in link.in_keys if key not in outs}
             outs |= dict.fromkeys(link.out_keys)
@@ -109,7 +109,7 @@ class Compose(Transform):
 
 
 class _Function(Transform):
-    def __init__(self, function: Callable[[TensorDictBase], Any]) -> None:
+    def __init__(self, function: TransformLike) -> None:
         super().__init__()
         self.function = function
 
@@ -117,11 +117,13 @@ class _Function(Transform):
         result = self.function(tensordict)
         return tensordict if result is None else result
 
-    def _reset(self, tensordict: Any, tensordict_reset: TensorDictBase) -> TensorDictBase:
+    def _reset(
+        self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase
+    ) -> TensorDictBase:
         return self._call(tensordict_reset)
 
 
-def as_transform(transform: Any) -> Transform:
+def as_transform(transform: object) -> Transform:
     if isinstance(transform, Transform):
         return transform
     if isinstance(transform, type) or not callable(transform):

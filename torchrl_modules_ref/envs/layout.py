@@ -1,7 +1,5 @@
 """What a step reads and writes, worked out once from the specs."""
 
-from typing import Any
-
 import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
@@ -148,7 +146,9 @@ class Layout:
             for (_, key, flag_keys), mask in zip(self.resets, masks.values(), strict=True)
         }
 
-    def keep_unreset(self, fresh: Any, old: TensorDictBase, masks: dict[NestedKey, Tensor]) -> Any:
+    def keep_unreset(
+        self, fresh: TensorDictBase, old: TensorDictBase, masks: dict[NestedKey, Tensor]
+    ) -> TensorDictBase:
         """Returns ``fresh``, with the old entries in the rows that were not reset."""
         for group, key, _ in self.resets:
             if (mask := masks.get(key)) is None:

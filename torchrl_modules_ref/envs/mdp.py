@@ -1,7 +1,6 @@
 """From the end of one step to the start of the next."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from tensordict import LazyStackedTensorDict, NestedKey, TensorDictBase, lazy_stack
 from torch import Tensor
@@ -72,11 +71,16 @@ def step_mdp(
     return out if next_tensordict is None else next_tensordict.update(out)
 
 
-def _listed(keys: Any) -> Sequence[NestedKey]:
+def _listed(keys: NestedKey | Sequence[NestedKey]) -> Sequence[NestedKey]:
     return [keys] if isinstance(keys, str | tuple) else keys
 
 
-def advance(root: Any, later: Any, dropped: KeyTree, kept: KeyTree | None = None) -> Any:
+def advance(
+    root: TensorDictBase,
+    later: TensorDictBase | None,
+    dropped: KeyTree,
+    kept: KeyTree | None = None,
+) -> TensorDictBase:
     """Lays ``later`` over the ``kept`` entries of ``root``, less the ``dropped``. One may be None."""
     old = NOTHING if root is None else entries(root)
     new = NOTHING if later is None else entries(later)

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import torch
 from tensordict import LazyStackedTensorDict, TensorDictBase
@@ -12,16 +11,19 @@ from torch import nn
 from torchrl_modules_ref._core.checks import check_positive_int
 from torchrl_modules_ref._core.compat.entries import put, stack
 from torchrl_modules_ref._core.keys import key_path, next_key
+from torchrl_modules_ref.data.specs.base import Device
 from torchrl_modules_ref.envs.stepping import Stepping
 
-Policy = Callable[[TensorDictBase], Any]
+# What users give: a function of a tensordict, or a network of the observations.
+PolicyLike = Callable[..., object]
+Policy = Callable[[TensorDictBase], object]
 # What a policy returns when it has no more actions to play.
 EXHAUSTED = object()
 # How many numbers of random actions to draw ahead.
 DRAWN_AT_ONCE = 128
 
 
-def as_policy(env: Stepping, policy: Any, trust: bool, cast: bool) -> Policy:
+def as_policy(env: Stepping, policy: PolicyLike | None, trust: bool, cast: bool) -> Policy:
     """Returns a function that writes the action into a tensordict."""
     if policy is None:
         return _at_random(env)
@@ -68,15 +70,16 @@ def _at_random(env: Stepping) -> Policy:
     return act
 
 
-def _on_observations(env: Stepping, network: Any) -> Any:
+def _on_observations(env: Stepping, network: PolicyLike) -> Policy:
     """Wraps a policy that takes observations. Its arguments' names tell if it takes a tensordict."""
-    is_module = isinstance(network, nn.Module)
-    arguments = inspect.signature(network.forward if is_module else network).parameters
+    arguments = inspect.signature(
+        network.forward if isinstance(network, nn.Module) else network
+    ).parameters
     names, keys = (
         [name for name, p in arguments.items() if p.default is p.empty],
         env.observation_keys,
     )
-    if not is_module:
+    if not isinstance(network, nn.Module):
         if not names or not set(names) <= {"obs", *keys}:
             return network
     elif len(names) == 1 and (
@@ -93,11 +96,11 @@ def _on_observations(env: Stepping, network: Any) -> Any:
     return TensorDictModule(network, names, env.action_keys)
 
 
-def playing(env: Stepping, actions: Iterable[Any]) -> Policy:
+def playing(env: Stepping, actions: Iterable[object]) -> Policy:
     """Returns a policy that plays given actions in turn."""
     remaining = iter(actions)
 
-    def play(tensordict: TensorDictBase) -> Any:
+    def play(tensordict: TensorDictBase) -> object:
         action = next(remaining, EXHAUSTED)
         if isinstance(action, TensorDictBase):
             return tensordict.update(action)
@@ -106,7 +109,7 @@ def playing(env: Stepping, actions: Iterable[Any]) -> Policy:
     return play
 
 
-def returned(acted: Any, given: TensorDictBase) -> TensorDictBase:
+def returned(acted: object, given: TensorDictBase) -> TensorDictBase:
     """Returns what a policy gave back, or its input if it wrote into that and gave nothing."""
     if acted is None or acted is given:
         return given
@@ -116,7 +119,12 @@ def returned(acted: Any, given: TensorDictBase) -> TensorDictBase:
 
 
 def run_steps(
-    env: Stepping, start: TensorDictBase, policy: Policy, max_steps: int, stop: str, callback: Any
+    env: Stepping,
+    start: TensorDictBase,
+    policy: Policy,
+    max_steps: int,
+    stop: str,
+    callback: Callable[..., object] | None,
 ) -> Iterator[TensorDictBase]:
     """Yields finished steps, until ``stop`` says that ``"any"`` or ``"all"`` episodes are over."""
     tensordict, waiting = start, None
@@ -147,7 +155,7 @@ def run_steps(
 def gather(
     env: Stepping,
     steps: Iterable[TensorDictBase],
-    device: Any,
+    device: Device | None,
     contiguous: bool,
     set_truncated: bool,
     out: TensorDictBase | None,

@@ -29,7 +29,7 @@ class Stepping(HasSpecs):
     """The part of ``EnvBase`` that rollouts and checks are built on: one reset or step at a time."""
 
     # Whether a tensordict must have the environment's batch size. A stateless one takes any.
-    batch_locked: Any = True
+    batch_locked: bool = True
     _shows: ClassVar[str | None] = None  # the attribute whose own attributes this object offers too
 
     def __init__(
@@ -237,7 +237,9 @@ class Stepping(HasSpecs):
         layout.check_actions(tensordict, self)
         return self._completed(self._step(tensordict), tensordict, layout, "_step")
 
-    def _completed(self, out: Any, given: Any, layout: Layout, method: str) -> TensorDictBase:
+    def _completed(
+        self, out: TensorDictBase, given: TensorDictBase | None, layout: Layout, method: str
+    ) -> TensorDictBase:
         if not self._ours:
             if not isinstance(out, TensorDictBase):
                 raise TypeError(f"{method}() must return a tensordict, got {type(out).__name__}.")

@@ -1,12 +1,12 @@
 """The base class of the transforms."""
 
 import copy
-from collections.abc import Callable, Sequence
-from typing import Any, Self, TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self, TypeAlias, TypeVar
 
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase, dispatch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchrl_modules_ref._core.checks import check_layout_version, require
 from torchrl_modules_ref._core.keys import as_keys, key_path
@@ -14,6 +14,14 @@ from torchrl_modules_ref.data import Composite, TensorSpec
 from torchrl_modules_ref.envs.layout import in_group, reset_groups
 
 KeyList: TypeAlias = Sequence[NestedKey] | NestedKey | None
+# For each masked action, the key of its mask.
+Masks: TypeAlias = dict[NestedKey, NestedKey]
+# The step and the reset of what comes before a transform. A reset also gets its keyword arguments.
+Step: TypeAlias = Callable[[TensorDictBase], TensorDictBase]
+Reset: TypeAlias = Callable[[TensorDictBase | None, dict[str, object]], TensorDictBase]
+# A function that returns nothing has changed its tensordict in place.
+TransformLike: TypeAlias = Callable[[TensorDictBase], TensorDictBase | None]
+Tree = TypeVar("Tree", bound=TensorDictBase | Composite)
 
 
 class Transform(TensorDictModuleBase):
@@ -135,11 +143,11 @@ class Transform(TensorDictModuleBase):
     def _inv_apply_transform(self, value: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} has no inverse. Omit in_keys_inv.")
 
-    def _transform_spec(self, spec: Any) -> TensorSpec:
+    def _transform_spec(self, spec: TensorSpec) -> TensorSpec:
         """Returns the spec of ``_apply_transform``'s result."""
         return spec
 
-    def _inv_transform_spec(self, spec: Any) -> TensorSpec:
+    def _inv_transform_spec(self, spec: TensorSpec) -> TensorSpec:
         """Returns the spec of ``_inv_apply_transform``'s argument, given that of its result."""
         return spec
 
@@ -152,7 +160,9 @@ class Transform(TensorDictModuleBase):
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
         return self._call(next_tensordict)
 
-    def _reset(self, tensordict: Any, tensordict_reset: TensorDictBase) -> TensorDictBase:
+    def _reset(
+        self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase
+    ) -> TensorDictBase:
         pairs = self._present(tensordict_reset)  # a reset has no reward
         if not pairs:
             return tensordict_reset
@@ -165,9 +175,7 @@ class Transform(TensorDictModuleBase):
     def _links(self) -> Sequence["Transform"]:
         return [self]
 
-    def _bind(
-        self, inputs: Composite, outputs: Composite, masks: dict[NestedKey, NestedKey]
-    ) -> None:
+    def _bind(self, inputs: Composite, outputs: Composite, masks: Masks) -> None:
         """Looks at the specs that come before this transform, and refuses keys that they lack."""
         self._groups, self._batch_dims = reset_groups(outputs["full_done_spec"]), outputs.ndim
         cls = type(self)
@@ -180,10 +188,12 @@ class Transform(TensorDictModuleBase):
             if inner in masks:
                 masks[outer] = masks.pop(inner)
 
-    def _step_around(self, inner: Callable[..., Any], tensordict: TensorDictBase) -> TensorDictBase:
+    def _step_around(self, inner: Step, tensordict: TensorDictBase) -> TensorDictBase:
         return self._step(tensordict, inner(self.inv(tensordict) if self._inverts else tensordict))
 
-    def _reset_around(self, inner: Callable[..., Any], tensordict: Any, kwargs: Any) -> Any:
+    def _reset_around(
+        self, inner: Reset, tensordict: TensorDictBase | None, kwargs: dict[str, object]
+    ) -> TensorDictBase:
         fresh = inner(tensordict, kwargs)
         return self._reset(fresh.empty() if tensordict is None else tensordict, fresh)
 
@@ -194,7 +204,7 @@ class Transform(TensorDictModuleBase):
                 "Use its clone()."
             )
 
-    def _attach(self, container: Any) -> None:
+    def _attach(self, container: nn.Module) -> None:
         self._check_free()
         self.__dict__["container"] = container  # not as a child module
 
@@ -211,7 +221,11 @@ class Transform(TensorDictModuleBase):
     # Helpers.
 
     def _map(
-        self, function: Callable[[Any], Any], tensordict: TensorDictBase, sources: Any, targets: Any
+        self,
+        function: Callable[[Any], Any],
+        tensordict: TensorDictBase,
+        sources: Iterable[NestedKey],
+        targets: Iterable[NestedKey],
     ) -> TensorDictBase:
         """Computes every result before writing any, so that an error changes nothing."""
         results = [function(self._get(tensordict, key)) for key in sources]
@@ -256,7 +270,9 @@ class Transform(TensorDictModuleBase):
         return None
 
 
-def paired(ins: KeyList, outs: KeyList, suffix: str = "") -> tuple[list[Any], list[Any]]:
+def paired(
+    ins: KeyList, outs: KeyList, suffix: str = ""
+) -> tuple[list[NestedKey], list[NestedKey]]:
     sources = as_keys(ins, f"in_keys{suffix}")
     targets = as_keys(sources if outs is None else outs, f"out_keys{suffix}")
     if len(sources) != len(targets):
@@ -273,7 +289,7 @@ def check_negative(name: str, dim: int, allow_positive: bool = False) -> int:
     return dim
 
 
-def prune(tree: Any, keys: Sequence[NestedKey]) -> Any:
+def prune(tree: Tree, keys: Sequence[NestedKey]) -> Tree:
     """Removes keys from a tensordict or a composite spec, with the groups that they leave empty."""
     for key in keys:
         path = key_path(key)

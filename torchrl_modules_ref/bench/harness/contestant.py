@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from tensordict import TensorDictBase
@@ -25,7 +24,7 @@ FLOOR, YARDSTICK = "floor", "yardstick"  # the variants that are not the package
 class FirstCalls:
     """For each variant: what must agree and how long it took, or else why it cannot run."""
 
-    answers: dict[str, Any] = field(default_factory=dict)
+    answers: dict[str, object] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
 
@@ -63,7 +62,7 @@ class Contestant:
             first.answers[variant] = _copied_to_cpu(answer)
         return first
 
-    def _first_result(self, call: Callable[[], Any]) -> tuple[Any, float]:
+    def _first_result(self, call: Callable[[], object]) -> tuple[object, float]:
         results, count = [], self.workload.first_calls
         each = seconds_per_call(lambda: results.append(call()), count, self.side.device)
         return results[-1], each * count

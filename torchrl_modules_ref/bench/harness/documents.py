@@ -27,7 +27,7 @@ class Node:
             raise self.fault(f"lacks the field {name!r}")
         return Node(self.value[name], self.file, f"{self.path}.{name}")
 
-    def get(self, name: str, default: Any) -> "Node":
+    def get(self, name: str, default: object) -> "Node":
         value = self.of(dict).get(name)
         return Node(default if value is None else value, self.file, f"{self.path}.{name}")
 
@@ -75,8 +75,8 @@ def load(file: Path) -> Node:
         raise ValueError(f"{file} cannot be read: {error}") from None
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    found: dict[str, object] = {}
     for name, value in pairs:
         if name in found:
             raise ValueError(f"an object has the field {name!r} twice.")

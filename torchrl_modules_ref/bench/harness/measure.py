@@ -96,14 +96,14 @@ def measure(
     return visits
 
 
-def _finish(contestants: Mapping[str, Any], kind: Any, *_: Any) -> None:
+def _finish(contestants: Mapping[str, Any], kind: type[BaseException] | None, *_: object) -> None:
     if kind is None or issubclass(kind, Exception):  # after Ctrl-C, a process may still be busy
         for contestant in contestants.values():
             with contextlib.suppress(RuntimeError):
                 contestant.finish()
 
 
-def _agree(answer: Any, expected: Any) -> bool:
+def _agree(answer: object, expected: object) -> bool:
     try:
         torch.testing.assert_close(answer, expected, rtol=1e-4, atol=1e-4)
     except AssertionError:

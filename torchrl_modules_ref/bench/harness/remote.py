@@ -18,7 +18,7 @@ import threading
 import time
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 
@@ -55,7 +55,7 @@ class Remote:
             env=self.environment,
             start_new_session=True,  # Ctrl-C is for the parent to act on
         )
-        self.replies: queue.Queue[Any] = queue.Queue()
+        self.replies: queue.Queue[tuple[str | None, object]] = queue.Queue()
         threading.Thread(
             target=_read, args=(self.process.stdout, self.replies), daemon=True
         ).start()
@@ -65,13 +65,13 @@ class Remote:
             raise AttributeError(method)
         return partial(self._request, method)
 
-    def prepare(self, *args: Any) -> None:
+    def prepare(self, *args: object) -> None:
         if self.process.poll() is not None:
             self.close()
             self._start()
         self._request("prepare", *args)
 
-    def _request(self, method: str, *args: Any) -> Any:
+    def _request(self, method: str, *args: object) -> Any:
         with contextlib.suppress(OSError):  # a dead process is reported below
             pickle.dump((method, args), self.process.stdin)
             self.process.stdin.flush()
@@ -109,7 +109,7 @@ class Remote:
         self.process.wait()
 
 
-def _read(pipe: Any, replies: queue.Queue[Any]) -> None:
+def _read(pipe: IO[bytes], replies: queue.Queue[tuple[str | None, object]]) -> None:
     with pipe, contextlib.suppress(EOFError, pickle.UnpicklingError):
         while True:
             replies.put(pickle.load(pipe))

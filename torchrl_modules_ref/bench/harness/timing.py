@@ -5,9 +5,11 @@ import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+
+Name = TypeVar("Name")
 
 
 def yardstick() -> None:
@@ -41,9 +43,9 @@ def calls_per_turn(call: Callable[[], object], seconds: float, device: torch.dev
     return max(1, round(seconds / each))
 
 
-def interleaved(turns: Mapping[Any, Callable[[], float]], rounds: int) -> dict[Any, list[float]]:
+def interleaved(turns: Mapping[Name, Callable[[], float]], rounds: int) -> dict[Name, list[float]]:
     """Lets each take its turn, back and forth, so that a slow spell of the machine hits them all."""
-    samples: dict[Any, list[float]] = {name: [] for name in turns}
+    samples: dict[Name, list[float]] = {name: [] for name in turns}
     order = list(turns)
     for _ in range(rounds):
         for name in order:

@@ -1,6 +1,7 @@
 """The networks, losses and batches that the loss workloads time, for either package."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -34,45 +35,45 @@ class _Networks:
         self.distribution = _noiseless(self.m.TanhNormal) if noiseless else self.m.TanhNormal
         self.common = self._trunk() if shared else None
 
-    def _trunk(self) -> Any:
+    def _trunk(self) -> nn.Module:
         layers = self.m.MLP(OBSERVATIONS, HIDDEN, depth=3, num_cells=WIDTH)
         return self.m.SafeModule(layers, ["observation"], ["hidden"])
 
-    def _on_trunk(self, layers: nn.Module, inputs: list[str], outputs: list[str]) -> Any:
+    def _on_trunk(self, layers: nn.Module, inputs: list[str], outputs: list[str]) -> nn.Module:
         head = self.m.SafeModule(layers, ["hidden", *inputs], outputs)
         return TensorDictSequential(self._trunk() if self.common is None else self.common, head)
 
-    def _head(self, inputs: int, outputs: int) -> Any:
+    def _head(self, inputs: int, outputs: int) -> nn.Module:
         return self.m.MLP(inputs, outputs, depth=2, num_cells=WIDTH)
 
-    def greedy(self) -> Any:
+    def greedy(self) -> nn.Module:
         layers = self.m.MLP(OBSERVATIONS, ACTIONS, depth=3, num_cells=WIDTH)
         return self.m.QValueActor(layers, spec=self.data.OneHot(ACTIONS, device=self.spec.device))
 
-    def deterministic(self) -> Any:
+    def deterministic(self) -> nn.Module:
         return self._on_trunk(nn.Sequential(self._head(HIDDEN, ACTIONS), nn.Tanh()), [], ["action"])
 
-    def stochastic(self) -> Any:
+    def stochastic(self) -> nn.Module:
         layers = nn.Sequential(self._head(HIDDEN, 2 * ACTIONS), self.m.NormalParamExtractor())
         network, keys = self._on_trunk(layers, [], ["loc", "scale"]), ["loc", "scale"]
         return self.m.ProbabilisticActor(
             network, keys, spec=self.spec, distribution_class=self.distribution
         )
 
-    def critic(self) -> Any:
+    def critic(self) -> nn.Module:
         return self._on_trunk(self._head(HIDDEN + ACTIONS, 1), ["action"], ["state_action_value"])
 
-    def value(self) -> Any:
+    def value(self) -> nn.Module:
         return self._on_trunk(self._head(HIDDEN, 1), [], ["state_value"])
 
 
 def _noiseless(base: Any) -> Any:
     class Noiseless(base):
-        def rsample(self, sample_shape: Any = ()) -> Tensor:
+        def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
             action = self.deterministic_sample
             return action.expand(*sample_shape, *action.shape)
 
-        def rsample_and_log_prob(self, sample_shape: Any = ()) -> tuple[Tensor, Tensor]:
+        def rsample_and_log_prob(self, sample_shape: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
             return (action := self.rsample(sample_shape)), self.log_prob(action)
 
         sample, sample_and_log_prob = rsample, rsample_and_log_prob
@@ -80,7 +81,7 @@ def _noiseless(base: Any) -> Any:
     return Noiseless
 
 
-def make_loss(side: Side, algorithm: str, shared: bool, noiseless: bool = False) -> Any:
+def make_loss(side: Side, algorithm: str, shared: bool, noiseless: bool = False) -> nn.Module:
     """Returns the loss. Layers of one shape get the same weights, in either package."""
     networks, (name, roles) = _Networks(side, shared, noiseless), ALGORITHMS[algorithm]
     options = {"action_spec": networks.spec} if algorithm == "TD3" else {}

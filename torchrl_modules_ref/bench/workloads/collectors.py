@@ -3,7 +3,8 @@
 import itertools
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+
+from tensordict import NestedKey, TensorDictBase
 
 from torchrl_modules_ref.bench.workloads.envs import SIMULATORS, bare_steps, make_env
 from torchrl_modules_ref.bench.workloads.workload import Calls, Side, Workload
@@ -39,7 +40,7 @@ def _batches(simulator: str, kind: str, side: Side) -> Calls:
     collector.set_seed(0)
     batches = iter(collector)
 
-    def take() -> Any:
+    def take() -> object:
         for _ in range(BATCHES - 1):
             next(batches)
         return next(batches)
@@ -47,6 +48,6 @@ def _batches(simulator: str, kind: str, side: Side) -> Calls:
     return {"plain": take}
 
 
-def _shapes(batch: Any) -> dict[Any, list[int]]:
+def _shapes(batch: TensorDictBase) -> dict[NestedKey, list[int]]:
     """The packages draw different random actions, so only the keys and the shapes agree."""
     return {key: list(x.shape) for key, x in batch.items(True, True)}

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from tensordict import TensorDict
+from tensordict import NestedKey, TensorDict, TensorDictBase
 
 from torchrl_modules_ref._core.extras import import_extra
 from torchrl_modules_ref.bench.workloads.workload import Calls, Side, Workload
@@ -79,7 +79,7 @@ def _rollout(simulator: str, kind: str, steps: int, side: Side) -> Calls:
     return {"plain": partial(env.rollout, steps, break_when_any_done=False)}
 
 
-def _outline(rollout: Any) -> dict[Any, Any]:
+def _outline(rollout: TensorDictBase) -> dict[NestedKey, object]:
     """The packages draw different random actions, so only the first state and the shapes agree."""
     first = rollout[..., 0].exclude("action", "next")
     shapes = {
@@ -120,7 +120,7 @@ def _step_mdp(nested: bool, options: dict[str, bool], side: Side) -> Calls:
     return {"plain": partial(step_mdp, _step(nested, side.device), **options, **keys)}
 
 
-def _bare_copy(nested: bool, side: Side) -> Callable[[], Any]:
+def _bare_copy(nested: bool, side: Side) -> Callable[[], object]:
     """A copy of the next step, in plain dictionaries."""
     later = _step(nested, side.device)["next"].to_dict()
     return (lambda: {"agents": later["agents"].copy()}) if nested else later.copy

@@ -50,7 +50,9 @@ def sac(loss: Any, data: TensorDictBase, shared: bool) -> Callable[[], Tensor]:
     state, action, later = data["observation"], data["action"], data["next", "observation"]
     reward, ended = data["next", "reward"][:, 0], data["next", "terminated"][:, 0]
 
-    def values(pairs: list[Any], x: Tensor, action: Tensor, hidden: Tensor | None) -> Tensor:
+    def values(
+        pairs: list[list[nn.Sequential]], x: Tensor, action: Tensor, hidden: Tensor | None
+    ) -> Tensor:
         inputs = [first(x) if hidden is None else hidden for first, _ in pairs]
         outputs = [q(torch.cat([h, action], -1)) for (_, q), h in zip(pairs, inputs, strict=True)]
         return torch.cat(outputs, -1)

@@ -67,7 +67,7 @@ def _strings(table: bool, side: Side) -> Calls:
     return {"plain": by_rows, "call_hash_fn": by_strings}
 
 
-def _bare_hashlib(side: Side) -> Callable[[], Any]:
+def _bare_hashlib(side: Side) -> Callable[[], object]:
     texts = positions()
     return lambda: [hashlib.sha256(text.encode()).digest() for text in texts]
 

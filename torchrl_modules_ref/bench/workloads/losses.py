@@ -3,10 +3,10 @@
 import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import torch
-from torch import Tensor
+from tensordict import TensorDictBase
+from torch import Tensor, nn
 
 from torchrl_modules_ref.bench.workloads.agents import ALGORITHMS, BATCH, make_batch, make_loss
 from torchrl_modules_ref.bench.workloads.floors import FLOORS
@@ -39,7 +39,7 @@ def call(algorithm: str, shared: bool, mode: str, backward: bool, batch: int = B
     )
 
 
-def total(terms: Any) -> Tensor:
+def total(terms: TensorDictBase) -> Tensor:
     first, *others = (x for key, x in terms.items() if key.startswith("loss"))
     return sum(others, first)
 
@@ -68,12 +68,14 @@ def _prepare(
     return {"plain": _step(loss, forward, backward)}
 
 
-def _floor(algorithm: str, shared: bool, backward: bool, batch: int, side: Side) -> Any:
+def _floor(
+    algorithm: str, shared: bool, backward: bool, batch: int, side: Side
+) -> Callable[[], None]:
     loss, data = make_loss(side, algorithm, shared), make_batch(algorithm, side.device, batch)
     return _step(loss, FLOORS[algorithm](loss, data, shared), backward)
 
 
-def _step(loss: Any, forward: Callable[[], Tensor], backward: bool) -> Callable[[], None]:
+def _step(loss: nn.Module, forward: Callable[[], Tensor], backward: bool) -> Callable[[], None]:
     weights = list(loss.parameters())
 
     def step() -> None:

@@ -3,21 +3,21 @@
 import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from types import ModuleType
 
 import torch
-from tensordict import TensorDict
+from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import TensorDictSequential, set_interaction_type
 from torch import nn
 
 from torchrl_modules_ref.bench.workloads.workload import Calls, Side, Workload
 
 
-def _mlp(m: Any, outputs: Any, inputs: int = 8) -> Any:
+def _mlp(m: ModuleType, outputs: int | tuple[int, ...], inputs: int = 8) -> nn.Module:
     return m.MLP(inputs, outputs, num_cells=[128, 128])
 
 
-def _stochastic(m: Any, name: str) -> Any:
+def _stochastic(m: ModuleType, name: str) -> nn.Module:
     keys = ["logits"] if "Categorical" in name else ["loc", "scale"]
     network = _mlp(m, 4) if len(keys) == 1 else nn.Sequential(_mlp(m, 8), m.NormalParamExtractor())
     return m.ProbabilisticActor(
@@ -28,23 +28,23 @@ def _stochastic(m: Any, name: str) -> Any:
     )
 
 
-def _noisy(m: Any, d: Any) -> Any:
+def _noisy(m: ModuleType, d: ModuleType) -> nn.Module:
     spec = d.Bounded(-1, 1, (4,))
     parts = m.Actor(_mlp(m, 4)), m.TanhModule(["action"]), m.AdditiveGaussianModule(spec)
     return TensorDictSequential(*parts)
 
 
-def _greedy(m: Any, d: Any) -> Any:
+def _greedy(m: ModuleType, d: ModuleType) -> nn.Module:
     spec = d.Categorical(4)
     return TensorDictSequential(m.QValueActor(_mlp(m, 4), spec=spec), m.EGreedyModule(spec))
 
 
-def _recurrent(m: Any, d: Any) -> Any:
+def _recurrent(m: ModuleType, d: ModuleType) -> nn.Module:
     core = m.LSTMModule(8, 128, in_key="observation", out_key="memory")
     return TensorDictSequential(core, m.Actor(_mlp(m, 4, 128), ["memory"]))
 
 
-POLICIES: dict[str, Callable[[Any, Any], Any]] = {
+POLICIES: dict[str, Callable[[ModuleType, ModuleType], nn.Module]] = {
     "Actor": lambda m, d: m.Actor(_mlp(m, 4)),
     "Actor with Gaussian noise": _noisy,
     "TanhNormal actor": lambda m, d: _stochastic(m, "TanhNormal"),
@@ -70,7 +70,7 @@ def workloads() -> Iterator[Workload]:
         )
 
 
-def _bare_layers(batch: int, side: Side) -> Callable[[], Any]:
+def _bare_layers(batch: int, side: Side) -> Callable[[], object]:
     """The three layers that every policy has."""
     hidden = nn.Linear(8, 128), nn.Tanh(), nn.Linear(128, 128), nn.Tanh()
     layers = nn.Sequential(*hidden, nn.Linear(128, 4)).requires_grad_(False).to(side.device)
@@ -89,14 +89,14 @@ def _step(name: str, batch: int, side: Side) -> Calls:
     policy, data = policy.to(side.device), data.to(side.device)
 
     @torch.no_grad()
-    def step() -> Any:
+    def step() -> object:
         with set_interaction_type("random"):
             return policy(data.copy())
 
     return {"plain": step}
 
 
-def _all_but_the_draw(step: Any) -> dict[Any, Any]:
+def _all_but_the_draw(step: TensorDictBase) -> dict[NestedKey, object]:
     """The packages draw different random numbers, so only the shapes of those entries agree."""
     drawn = ("action", "action_log_prob")
     return {key: list(x.shape) if key in drawn else x for key, x in step.items(True, True)}

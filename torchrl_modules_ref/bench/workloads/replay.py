@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from tensordict import TensorDict
 from torchrl_modules_ref.bench.workloads.workload import PEER, Calls, Side, Workload
 
 STORAGES = {"list": "ListStorage", "tensor": "LazyTensorStorage", "memmap": "LazyMemmapStorage"}
-SAMPLERS: dict[str, Callable[[Any, int], Any]] = {
+SAMPLERS: dict[str, Callable[[ModuleType, int], object]] = {
     "random": lambda data, size: data.RandomSampler(),
     "without replacement": lambda data, size: data.SamplerWithoutReplacement(),
     "prioritized": lambda data, size: data.PrioritizedSampler(size, alpha=1.0, beta=0.9),
@@ -66,11 +67,11 @@ def draw(task: str, storage: str, sampler: str, batch: int) -> Workload:
     )
 
 
-def _bare_rows(stored: int, batch: int, side: Side) -> Callable[[], Any]:
+def _bare_rows(stored: int, batch: int, side: Side) -> Callable[[], object]:
     """Copies random rows out of plain tensors."""
     columns = [x.flatten(1) for x in _rows(stored, side.device).values(True, True)]
 
-    def copy() -> Any:
+    def copy() -> object:
         index = torch.randint(stored, (batch,), device=side.device)
         return [column.index_select(0, index) for column in columns]
 
@@ -137,7 +138,7 @@ def _populate(storage: str, sampler: str, side: Side) -> Calls:
     rows = _rows(POPULATED, side.device)
     _buffer(side, storage, sampler, POPULATED)
 
-    def populate() -> Any:
+    def populate() -> object:
         buffer = _buffer(side, storage, sampler, POPULATED, batch=1)
         buffer.extend(rows.copy())
         return buffer.sample()
@@ -161,7 +162,7 @@ def _rounds(capacity: int, compiled: bool, side: Side) -> Calls:
     storage = data.LazyTensorStorage(capacity, device=side.device, compilable=compiled)
     buffer = data.ReplayBuffer(storage=storage, batch_size=BATCH, compilable=compiled)
 
-    def one_round() -> Any:
+    def one_round() -> object:
         buffer.extend(rows)
         return buffer.sample()
 

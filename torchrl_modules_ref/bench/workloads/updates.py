@@ -3,10 +3,11 @@
 import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import torch
+from tensordict import TensorDictBase
 from tensordict.nn import CudaGraphModule
+from torch import nn
 
 from torchrl_modules_ref.bench.workloads.agents import ALGORITHMS, ON_POLICY, make_batch, make_loss
 from torchrl_modules_ref.bench.workloads.floors import FLOORS
@@ -32,13 +33,15 @@ def workloads() -> Iterator[Workload]:
         )
 
 
-def make_update(side: Side, algorithm: str) -> tuple[Any, Callable[[Any], Any]]:
+def make_update(
+    side: Side, algorithm: str
+) -> tuple[nn.Module, Callable[[TensorDictBase], TensorDictBase]]:
     """Returns the loss, and a function that trains it on a batch."""
     loss = make_loss(side, algorithm, shared=True)
     optimizer, soft_update = _adam(loss, side), side.module("objectives").SoftUpdate
     updater = None if algorithm in ON_POLICY else soft_update(loss, tau=0.005)
 
-    def update(data: Any) -> Any:
+    def update(data: TensorDictBase) -> TensorDictBase:
         optimizer.zero_grad()
         terms = loss(data.copy())
         total(terms).backward()
@@ -50,7 +53,7 @@ def make_update(side: Side, algorithm: str) -> tuple[Any, Callable[[Any], Any]]:
     return loss, update
 
 
-def _adam(loss: Any, side: Side) -> torch.optim.Adam:
+def _adam(loss: nn.Module, side: Side) -> torch.optim.Adam:
     return torch.optim.Adam(loss.parameters(), 1e-5, capturable=side.device.type == "cuda")
 
 

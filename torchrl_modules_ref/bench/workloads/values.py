@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -57,6 +56,6 @@ def _prepare(
     return calls
 
 
-def _one_pass(shape: tuple[int, ...], side: Side) -> Callable[[], Any]:
+def _one_pass(shape: tuple[int, ...], side: Side) -> Callable[[], object]:
     """r + γV′: one pass over two of the inputs."""
     return partial(torch.add, *torch.randn(2, *shape).to(side.device), alpha=0.99)

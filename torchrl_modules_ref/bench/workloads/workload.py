@@ -1,7 +1,7 @@
 """What a benchmark is: code written once, which takes the package as a parameter."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -11,7 +11,7 @@ import torch
 
 OURS, PEER = "torchrl_modules_ref", "torchrl"
 # The calls to time, by the name of their variant. Every side has a "plain" one.
-Calls = dict[str, Callable[[], Any]]
+Calls = dict[str, Callable[[], object]]
 
 
 @dataclass
@@ -21,7 +21,7 @@ class Side:
     package: str
     device: torch.device
     cleanup: ExitStack = field(default_factory=ExitStack)
-    kept: dict[Any, Any] = field(default_factory=dict)  # what one row leaves for the next
+    kept: dict[Hashable, Any] = field(default_factory=dict)  # what one row leaves for the next
 
     def module(self, path: str) -> ModuleType:
         return importlib.import_module(f"{self.package}.{path}")
@@ -38,9 +38,11 @@ class Workload:
 
     name: str
     prepare: Callable[[Side], Calls]
-    answer: Callable[[Any], Any] = lambda result: result
-    proof: Callable[[Side], Any] | None = None
-    floor: Callable[[Side], Callable[[], Any]] | None = None  # the bare work, without the package
+    answer: Callable[[Any], object] = lambda result: result
+    proof: Callable[[Side], object] | None = None
+    floor: Callable[[Side], Callable[[], object]] | None = (
+        None  # the bare work, without the package
+    )
     measures_memory: bool = False  # on a CPU, where that takes the profiler
     quick: bool = False  # belongs to the quick profile
     costly: bool = False  # takes many seconds to set up, so that one process has to do

@@ -49,7 +49,7 @@ class RandomProjectionHash(SipHash):
         n_components: int | None = None,
         dtype_cast: torch.dtype = torch.bfloat16,
         as_tensor: bool = True,
-        init_method: Callable[[Tensor], Any] | None = None,
+        init_method: Callable[[Tensor], object] | None = None,
     ) -> None:
         super().__init__(as_tensor)
         count = check_positive_int("n_components", 16 if n_components is None else n_components)

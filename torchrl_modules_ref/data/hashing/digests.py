@@ -18,7 +18,9 @@ from torchrl_modules_ref.data.hashing.encoding import encode, encode_rows, seed_
 Rows: TypeAlias = Tensor | list[Any]
 
 
-def reproducible_hash_parts(string: Any, seed: str | bytes | int | None = None) -> tuple[int, ...]:
+def reproducible_hash_parts(
+    string: object, seed: str | bytes | int | None = None
+) -> tuple[int, ...]:
     """Returns a SHA-256 digest as four unsigned 64-bit integers, each read big-endian.
 
     Args:
@@ -54,7 +56,7 @@ def check_algorithm(name: str) -> None:
         raise ValueError(f"hash_fn={name!r} is no algorithm with a fixed size. Use one of {names}.")
 
 
-def by_algorithm(rows: Rows, name: str, seed: Any) -> Tensor:
+def by_algorithm(rows: Rows, name: str, seed: str | bytes | int | None) -> Tensor:
     header, messages = _messages(rows)
     start = hashlib.new(name, seed_bytes(seed) + header)
     digests = bytearray()
@@ -65,7 +67,7 @@ def by_algorithm(rows: Rows, name: str, seed: Any) -> Tensor:
     return torch.from_numpy(np.frombuffer(digests, np.uint8).reshape(-1, start.digest_size))
 
 
-def by_module(rows: Rows, module: Callable[[Tensor], Any]) -> Tensor:
+def by_module(rows: Rows, module: Callable[[Tensor], object]) -> Tensor:
     """Calls a module on a batch. Objects reach it as ``uint8`` rows, those of one length together."""
     if isinstance(rows, Tensor):
         digests = module(rows if rows.ndim > 1 else rows[:, None])
@@ -84,7 +86,7 @@ def by_module(rows: Rows, module: Callable[[Tensor], Any]) -> Tensor:
     return torch.cat(parts)[order.argsort()]
 
 
-def by_function(rows: Rows, function: Callable[..., Any], seed: Any) -> Tensor:
+def by_function(rows: Rows, function: Callable[..., Any], seed: str | bytes | int | None) -> Tensor:
     if not len(rows):  # one call shows the digest's shape
         sample = rows.new_zeros(1, *rows.shape[1:]) if isinstance(rows, Tensor) else [""]
         return by_function(sample, function, seed)[:0]
@@ -121,7 +123,7 @@ def _messages(rows: Rows) -> tuple[bytes, Any]:
         return b"", list(map(encode, rows))
 
 
-def _hashable(value: Any, seed: Any) -> Any:
+def _hashable(value: Any, seed: str | bytes | int | None) -> Any:
     if seed is not None or isinstance(value, Tensor | np.ndarray):
         return seed_bytes(seed) + encode(value)
     if type(value).__hash__ is object.__hash__ and value is not None:

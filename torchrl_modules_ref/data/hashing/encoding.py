@@ -2,6 +2,7 @@
 
 import math
 import struct
+from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
 
@@ -24,7 +25,7 @@ _TYPES = {"bool", *_INTEGERS, *_FLOATS, *_PARTS}
 KINDS: Any = (str, bytes, Tensor, np.ndarray, np.generic, (int, float, complex), bytearray)
 
 
-def seed_bytes(seed: Any) -> bytes:
+def seed_bytes(seed: object) -> bytes:
     if seed is None:
         return b""
     if isinstance(seed, Integral) and not isinstance(seed, bool):
@@ -80,7 +81,7 @@ def encode_rows(batch: Any, batch_dims: int, exact: bool = False) -> tuple[bytes
     return _header(name, shape), flat.view(np.uint8).reshape(count, flat.nbytes // max(count, 1))
 
 
-def kind_of(value: Any) -> int:
+def kind_of(value: object) -> int:
     return next(i for i, kind in enumerate(KINDS) if isinstance(value, kind))
 
 
@@ -105,5 +106,5 @@ def decode(data: bytes, kind: int) -> Any:
     return array if cls is np.ndarray else array[()] if cls is np.generic else array.item()
 
 
-def _header(name: str, shape: Any) -> bytes:
+def _header(name: str, shape: Sequence[int]) -> bytes:
     return TAG + name.encode() + b"\0" + struct.pack(f"<{len(shape) + 1}Q", len(shape), *shape)

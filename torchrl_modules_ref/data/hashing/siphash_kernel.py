@@ -1,7 +1,5 @@
 """SipHash over the rows of a byte array, compiled with numba."""
 
-from typing import Any
-
 import numpy as np
 
 from torchrl_modules_ref._core.jit import kernel
@@ -10,12 +8,12 @@ U64, BLOCK = np.uint64, 128
 
 
 @kernel
-def _rotated(x: Any, bits: int) -> Any:
+def _rotated(x: np.uint64, bits: int) -> np.uint64:
     return (x << U64(bits)) | (x >> U64(64 - bits))
 
 
 @kernel
-def _mix(a: Any, b: Any, c: Any, d: Any, rounds: int) -> None:
+def _mix(a: np.ndarray, b: np.ndarray, c: np.ndarray, d: np.ndarray, rounds: int) -> None:
     for _ in range(rounds):
         for i in range(len(a)):
             w, y = a[i] + b[i], c[i] + d[i]
@@ -25,7 +23,9 @@ def _mix(a: Any, b: Any, c: Any, d: Any, rounds: int) -> None:
 
 
 @kernel
-def siphash_rows(words: Any, last: Any, start: Any, per_word: int, final: int) -> Any:
+def siphash_rows(
+    words: np.ndarray, last: np.ndarray, start: np.ndarray, per_word: int, final: int
+) -> np.ndarray:
     """Hashes each row of ``words`` with its ``last`` word. A block of rows shares each instruction."""
     count, width = words.shape
     out = np.empty(count, np.uint64)

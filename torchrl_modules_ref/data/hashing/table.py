@@ -4,7 +4,7 @@ import copy
 import itertools
 import struct
 from collections import OrderedDict
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Hashable, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,18 +20,20 @@ FORMAT, VERSION = "hash table", 1
 class Table:
     """Guards a user's dictionary against collisions and growth. A failed call changes nothing."""
 
-    def __init__(self, items: MutableMapping[Any, Any], limit: int | None, when_full: str) -> None:
+    def __init__(
+        self, items: MutableMapping[Hashable, Any], limit: int | None, when_full: str
+    ) -> None:
         if not isinstance(items, MutableMapping):
             raise TypeError(f"repertoire must be a dict, such as {{}}, got {type(items).__name__}.")
         check_choice("when_full", when_full, ("raise", "evict"))
         self.items, self.when_full = items, when_full
         self.limit = None if limit is None else check_positive_int("max_size", limit)
         # The order of use again, because a dict is slow to find its first key after deletions.
-        self._ages: OrderedDict[Any, None] = OrderedDict()
+        self._ages: OrderedDict[Hashable, None] = OrderedDict()
 
-    def add(self, keys: Sequence[Any], values: Sequence[Any]) -> None:
+    def add(self, keys: Sequence[Hashable], values: Sequence[object]) -> None:
         items, evicts = self.items, self.limit is not None and self.when_full == "evict"
-        seen: dict[Any, Any] = {}
+        seen: dict[Hashable, object] = {}
         for key, value in zip(keys, values, strict=True):
             if (known := seen.get(key)) is None:
                 if (known := items.get(key)) is None:
@@ -55,14 +57,14 @@ class Table:
         else:
             items.update(seen)
 
-    def replace(self, keys: Sequence[Any], values: Sequence[Any]) -> None:
+    def replace(self, keys: Sequence[Hashable], values: Sequence[object]) -> None:
         checked = Table({}, self.limit, self.when_full)
         checked.add(keys, values)
         self.items.clear()
         self.items.update(checked.items)
         self._ages = checked._ages
 
-    def find(self, keys: Sequence[Any]) -> list[Any]:
+    def find(self, keys: Sequence[Hashable]) -> list[Any]:
         try:
             return [self.items[key] for key in keys]
         except KeyError as error:
@@ -72,7 +74,7 @@ class Table:
                 f"table.{evicted} If workers made it, call update_repertoire(env) first."
             ) from None
 
-    def _store_and_evict(self, keys: Sequence[Any], seen: dict[Any, Any]) -> None:
+    def _store_and_evict(self, keys: Sequence[Hashable], seen: dict[Hashable, object]) -> None:
         items = self.items
         if len(self._ages) != len(items):  # the dictionary has another writer
             self._ages = OrderedDict.fromkeys(items)
@@ -84,7 +86,7 @@ class Table:
             items.pop(self._ages.popitem(last=False)[0], None)
 
 
-def keys_of(digests: Tensor) -> list[Any]:
+def keys_of(digests: Tensor) -> list[Hashable]:
     """Returns a dictionary key for each row: a number, or a tuple of them."""
     if digests.ndim == 1:
         return digests.tolist()
@@ -94,7 +96,7 @@ def keys_of(digests: Tensor) -> list[Any]:
     return list(map(tuple, rows.tolist()))
 
 
-def pack(items: MutableMapping[Any, Any], recipe: str) -> dict[str, Any]:
+def pack(items: MutableMapping[Hashable, Any], recipe: str) -> dict[str, Any]:
     """Returns a table as four tensors, which load quickly and without running pickled code."""
     messages = [encode(value, exact=True) for value in items.values()]
     digests = np.array(list(items))
@@ -111,11 +113,11 @@ def pack(items: MutableMapping[Any, Any], recipe: str) -> dict[str, Any]:
     }
 
 
-def is_packed(state: Any) -> bool:
+def is_packed(state: object) -> bool:
     return isinstance(state, dict) and state.get("format") == FORMAT
 
 
-def unpack(state: Any) -> tuple[list[Any], list[Any]]:
+def unpack(state: Any) -> tuple[list[Hashable], list[Any]]:
     """Returns the keys and the values of a packed table."""
     if not is_packed(state):
         raise ValueError(f"The saved state is not a {FORMAT}.")
@@ -143,7 +145,7 @@ def _snapshot(value: Any) -> Any:
     return copy.copy(value)
 
 
-def _check_same(key: Any, known: Any, value: Any) -> None:
+def _check_same(key: Hashable, known: Any, value: Any) -> None:
     if encode(known) != encode(value):
         raise ValueError(
             f"Two values have the digest {_shown(key)}: {known!r:.200} and {value!r:.200}. A table "

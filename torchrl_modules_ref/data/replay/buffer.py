@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Self
 
 import torch
-from tensordict import TensorDictBase, is_tensor_collection
+from tensordict import NestedKey, TensorDictBase, is_tensor_collection
 from torch import Tensor
 
 from torchrl_modules_ref._core.checks import check_positive_int
@@ -65,17 +65,17 @@ class ReplayBuffer:
         storage: Storage | Callable[[], Storage] | None = None,
         sampler: Sampler | Callable[[], Sampler] | None = None,
         writer: RoundRobinWriter | Callable[[], RoundRobinWriter] | None = None,
-        collate_fn: Callable[[Any], Any] | None = None,
+        collate_fn: Callable[[Any], object] | None = None,
         pin_memory: bool = False,
         prefetch: int | None = None,
-        transform: Callable[[Any], Any] | None = None,
-        transform_factory: Callable[[], Any] | None = None,
+        transform: Callable[[Any], object] | None = None,
+        transform_factory: Callable[[], Callable[[Any], object]] | None = None,
         batch_size: int | None = None,
         dim_extend: int | None = None,
         generator: torch.Generator | None = None,
         compilable: bool | None = None,
     ) -> None:
-        self._storage: Any = _part("storage", storage, Storage, partial(ListStorage, 1000))
+        self._storage: Storage = _part("storage", storage, Storage, partial(ListStorage, 1000))
         self._writer = _part("writer", writer, RoundRobinWriter, RoundRobinWriter)
         self._writer.register_storage(self._storage)
         self._batch_size = (
@@ -102,7 +102,7 @@ class ReplayBuffer:
             self.append_transform(transform)
 
     @property
-    def storage(self) -> Any:
+    def storage(self) -> Storage:
         """The storage."""
         return self._storage
 
@@ -117,7 +117,7 @@ class ReplayBuffer:
         return self._writer
 
     @property
-    def transform(self) -> Any:
+    def transform(self) -> Chain:
         """The transforms, as a module that is indexed like a list."""
         return self._transform
 
@@ -173,12 +173,12 @@ class ReplayBuffer:
             self._queue.clear()
             self._writer._write_count *= not empty_write_count
 
-    def append_transform(self, transform: Callable[[Any], Any], *, invert: bool = False) -> Self:
+    def append_transform(self, transform: Callable[[Any], object], *, invert: bool = False) -> Self:
         """Adds a transform after the others. With ``invert``, it acts on written data instead."""
         return self.insert_transform(len(self._transform), transform, invert=invert)
 
     def insert_transform(
-        self, index: int, transform: Callable[[Any], Any], *, invert: bool = False
+        self, index: int, transform: Callable[[Any], object], *, invert: bool = False
     ) -> Self:
         """Adds a transform before the one at ``index``."""
         with self._storage._lock:
@@ -284,7 +284,7 @@ class ReplayBuffer:
     def _write(self, data: Any, batched: bool, update_priority: bool | None) -> Any:
         return self._writer.extend(data) if batched else self._writer.add(data)
 
-    def _labelled(self, data: Any, index: Any, info: dict[Any, Any]) -> Any:
+    def _labelled(self, data: Any, index: Any, info: dict[NestedKey, Any]) -> Any:
         return data
 
     def _unlabelled(self, data: Any) -> Any:
@@ -296,7 +296,7 @@ class ReplayBuffer:
         time_dim = self.dim_extend if self.dim_extend < self._storage.ndim else 0
         return self._storage._slots(index, time_dim)
 
-    def _next(self, batch_size: int | None) -> tuple[Any, dict[Any, Any], bool]:
+    def _next(self, batch_size: int | None) -> tuple[Any, dict[NestedKey, Any], bool]:
         if batch_size is None:
             if (batch_size := self._batch_size) is None:
                 raise ValueError("Give a batch_size, to sample() or to the buffer.")
@@ -326,7 +326,7 @@ class ReplayBuffer:
             storage._readers = [*(x for x in storage._readers if not x.done()), future]
             queue.append((future, self._sampler.ran_out))
 
-    def _prepare(self, index: Any, info: dict[Any, Any], with_grad: bool) -> tuple[Any, Any]:
+    def _prepare(self, index: Any, info: dict[NestedKey, Any], with_grad: bool) -> tuple[Any, Any]:
         with torch.set_grad_enabled(with_grad):
             return self._finish(self._gather(self._drawn_slots(index)), index, info)
 
@@ -347,7 +347,9 @@ class ReplayBuffer:
             return join(data) if slots.ndim == 1 else collate([join(row) for row in data])
         return self._collate_fn(data) if self._collate_fn and slots.ndim else data
 
-    def _finish(self, data: Any, index: Any, info: dict[Any, Any]) -> tuple[Any, dict[Any, Any]]:
+    def _finish(
+        self, data: Any, index: Any, info: dict[NestedKey, Any]
+    ) -> tuple[Any, dict[NestedKey, Any]]:
         data = self._labelled(data, index, info)
         if type(index) is tuple and index[0].ndim == 2 and isinstance(data, TensorDictBase):
             data.names = [None, getattr(self._sampler, "time_dim_name", None)]
@@ -366,7 +368,7 @@ def _part(name: str, given: Any, kind: type, default: Callable[[], Any]) -> Any:
     return part
 
 
-def _as_entry(index: Any) -> Any:
+def _as_entry(index: object) -> NestedKey | None:
     first = index[0] if isinstance(index, tuple) and index else index
     return as_key(index) if isinstance(first, str) else None
 

@@ -13,6 +13,7 @@ from torchrl_modules_ref._core.keys import key_path
 from torchrl_modules_ref._core.trees import (
     Leaves,
     Node,
+    Path,
     label,
     leaf_nodes,
     object_array,
@@ -138,7 +139,7 @@ class TensorStorage(Storage):
         self._clock += count
         return count
 
-    def _readable(self, path: Any, leaf: Any) -> Any:
+    def _readable(self, path: Path, leaf: Any) -> Any:
         """Returns a leaf that a copy into its column cannot fail on."""
         if not isinstance(leaf, Tensor):
             return leaf

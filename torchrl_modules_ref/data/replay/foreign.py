@@ -89,15 +89,17 @@ class _Reader:
         root: dict[Any, Any] = {}
         for name, entry in entries.items():
             parts = [] if name == "_-single-tensor-_" else name.split(".")
-            path, children, key = (int(p) if p.isdecimal() else p for p in parts), root, None
-            for part in (path := tuple(path)):  # type: ignore[assignment]
+            path, children, key = tuple(int(p) if p.isdecimal() else p for p in parts), root, None
+            for part in path:
                 kind = "tuple" if isinstance(part, int) else "dict"
                 children, key = children.setdefault(key, (kind, (), {}))[2], part
             file = f"storage/{name.replace('.', '/')}.memmap"
             children[key] = self.column(file, entry, path, ndim)
         return root[None], tuple(entry["shape"][:ndim])
 
-    def column(self, name: str, entry: dict[str, Any], path: Any, ndim: int) -> Node:
+    def column(
+        self, name: str, entry: dict[str, Any], path: tuple[str | int, ...], ndim: int
+    ) -> Node:
         self.columns[path] = x = self.tensor(name, entry["dtype"], entry["shape"])
         return "tensor", tuple(x.shape[ndim:]), x.dtype
 

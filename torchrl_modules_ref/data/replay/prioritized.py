@@ -107,7 +107,7 @@ class PrioritizedSampler(Sampler):
         slots, weights = self._draw(self._tree, batch_size)
         return as_index(storage, slots), {"priority_weight": weights}
 
-    def update_priority(self, index: Any, priority: Any, *, storage: Any = None) -> None:
+    def update_priority(self, index: Any, priority: Any, *, storage: Storage | None = None) -> None:
         """Sets the priorities of stored items, all or none. The last of a repeated index counts."""
         if storage is None:
             raise ValueError("Pass the storage, or call the buffer's update_priority().")

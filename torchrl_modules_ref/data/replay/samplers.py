@@ -5,12 +5,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from tensordict import NestedKey
 from torch import Tensor
 
 from torchrl_modules_ref.data.replay.storage import Storage
 
 # A tensor of slots, or a tensor for each dimension of the storage; and figures of the sample.
-Draw = tuple[Any, dict[Any, Tensor]]
+# The indices of a batch: a tensor, or with ``ndim > 1`` one for each dimension.
+Drawn = Tensor | tuple[Tensor, ...]
+Draw = tuple[Drawn, dict[NestedKey, Tensor]]
 
 
 class Sampler:
@@ -29,7 +32,7 @@ class Sampler:
         """Returns an index into the storage, and a dictionary of figures for each item."""
         raise NotImplementedError
 
-    def update_priority(self, index: Any, priority: Any, *, storage: Any = None) -> None:
+    def update_priority(self, index: Any, priority: Any, *, storage: Storage | None = None) -> None:
         """Sets priorities. A sampler without any does nothing."""
 
     def _attach(self, storage: Storage) -> None:
@@ -53,7 +56,7 @@ class Sampler:
             force=True
         )
 
-    def _integers(self, limits: Any, count: int) -> np.ndarray:
+    def _integers(self, limits: int | np.ndarray, count: int) -> np.ndarray:
         return (self._shares(count) * limits).astype(np.int64)
 
 
@@ -63,7 +66,7 @@ def size_of(storage: Storage) -> int:
     return size
 
 
-def as_index(storage: Storage, slots: np.ndarray) -> Any:
+def as_index(storage: Storage, slots: np.ndarray) -> Drawn:
     return storage._coordinates(slots) if storage.ndim > 1 else torch.from_numpy(slots)
 
 

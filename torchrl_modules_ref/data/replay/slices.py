@@ -153,8 +153,13 @@ class SliceSampler(Sampler):
         return known
 
     def _slices(
-        self, storage: Storage, lanes: Any, starts: Any, lengths: Any, length: int
-    ) -> tuple[Any, dict[Any, Any]]:
+        self,
+        storage: Storage,
+        lanes: np.ndarray,
+        starts: np.ndarray,
+        lengths: np.ndarray,
+        length: int,
+    ) -> Draw:
         steps, lasts = np.arange(length), lengths[:, None] - 1
         times = starts[:, None] + np.minimum(steps, lasts)
         slots = times % storage._rows * storage._width + lanes[:, None]
@@ -163,7 +168,7 @@ class SliceSampler(Sampler):
         if not stacks:
             parts = tuple(x.ravel() if self.pad_output else x[parts[1]] for x in parts)  # type: ignore[assignment]
         index, real, last, first = map(torch.from_numpy, parts)
-        info: dict[Any, Tensor] = {}
+        info: dict[NestedKey, Tensor] = {}
         if stacks and self.slice_end_key:
             info[self.slice_end_key] = last.unsqueeze(-1)
         elif not stacks and self.truncated_key:
@@ -180,7 +185,7 @@ def _raised(flags: Tensor, where: Tensor) -> Tensor:
     return flags.masked_fill(expand_as_right(where.to(flags.device), flags), True)
 
 
-def _cut(storage: Storage, key: NestedKey, slots: Tensor, last: Tensor) -> dict[Any, Tensor]:
+def _cut(storage: Storage, key: NestedKey, slots: Tensor, last: Tensor) -> dict[NestedKey, Tensor]:
     """Returns the flags with each slice's end as a truncation, through which a loss bootstraps."""
     keys = [key, *(as_key((*key_path(key)[:-1], name)) for name in ("done", "terminated"))]
     truncated, done, terminated = stored = [storage._entry(key, slots) for key in keys]

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy as copying
+import os
 import warnings
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from torchrl_modules_ref._core import checkpoints
 from torchrl_modules_ref._core.checks import check_format
@@ -85,7 +87,7 @@ def _naming_gaps() -> Iterator[None]:
         raise ValueError(f"The saved state is incomplete or malformed: {error!r}") from error
 
 
-def _load_transforms(transforms: Any, state: Mapping[str, Any], metadata: Metadata) -> None:
+def _load_transforms(transforms: nn.Module, state: Mapping[str, Any], metadata: Metadata) -> None:
     before = copying.deepcopy(transforms.state_dict())
     after = with_metadata(copying.deepcopy(state), metadata)
     try:
@@ -95,11 +97,11 @@ def _load_transforms(transforms: Any, state: Mapping[str, Any], metadata: Metada
         raise
 
 
-def dump(buffer: Any, path: Any) -> None:
+def dump(buffer: Any, path: str | os.PathLike[str]) -> None:
     checkpoints.write(Path(path), state_of(buffer, copy=False))
 
 
-def load(buffer: Any, path: Any, allow_pickle: bool) -> None:
+def load(buffer: Any, path: str | os.PathLike[str], allow_pickle: bool) -> None:
     folder = Path(path)
     if not (folder / checkpoints.MANIFEST).exists() and foreign.is_torchrls(folder):
         state = _from_torchrl(buffer, folder, allow_pickle)

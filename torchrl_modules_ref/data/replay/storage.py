@@ -50,7 +50,7 @@ class Storage:
         with self._lock:
             return self._read(self._slots(index))
 
-    def set(self, cursor: Any, data: Any) -> None:
+    def set(self, cursor: Any, data: object) -> None:
         """Replaces stored items."""
         with self._lock:
             self._replace(self._slots(cursor), data)
@@ -71,7 +71,7 @@ class Storage:
     def __getitem__(self, index: Any) -> Any:
         return self.get(index)
 
-    def __setitem__(self, index: Any, data: Any) -> None:
+    def __setitem__(self, index: Any, data: object) -> None:
         self.set(index, data)
 
     def __iter__(self) -> Iterator[Any]:
@@ -89,14 +89,14 @@ class Storage:
 
     # What a subclass implements. The caller holds the lock, or is one of `_readers`.
 
-    def _append(self, data: Any, batched: bool) -> int:
+    def _append(self, data: object, batched: bool) -> int:
         """Stores one row or a batch of them, and returns their number."""
         raise NotImplementedError
 
     def _read(self, slots: Tensor) -> Any:
         raise NotImplementedError
 
-    def _replace(self, slots: Tensor, data: Any) -> None:
+    def _replace(self, slots: Tensor, data: object) -> None:
         raise NotImplementedError
 
     def _entry(self, key: NestedKey, slots: Tensor) -> Any:
@@ -215,7 +215,7 @@ class ListStorage(Storage):
         self.device = device
         self._items: list[Any] = []
 
-    def _append(self, data: Any, batched: bool) -> int:
+    def _append(self, data: object, batched: bool) -> int:
         items = self._split(data) if batched else [self._own(data)]
         self._settle()
         room = self._rows - len(self._items)
@@ -253,7 +253,7 @@ class ListStorage(Storage):
             return [self._items[i] for i in slots.tolist()]
         return picked(slots.tolist())
 
-    def _replace(self, slots: Tensor, data: Any) -> None:
+    def _replace(self, slots: Tensor, data: object) -> None:
         items = self._split(data) if slots.ndim else [self._own(data)]
         if len(items) != slots.numel():
             raise ValueError(f"The index picks {slots.numel()} items, but got {len(items)}.")
@@ -307,6 +307,6 @@ def collate(items: Any) -> Any:
     return list(map(detached, items))
 
 
-def detached(item: Any) -> Any:
+def detached(item: Any) -> object:
     """Returns a copy of a tensor or a tensordict, and any other item as it is."""
     return item.clone() if isinstance(item, Tensor) or is_tensor_collection(item) else item

@@ -89,7 +89,7 @@ class TensorDictReplayBuffer(ReplayBuffer):
             )
         return data.exclude("index") if "index" in data.keys() else data  # noqa: SIM118
 
-    def _labelled(self, data: Any, index: Any, info: dict[Any, Any]) -> Any:
+    def _labelled(self, data: Any, index: Any, info: dict[NestedKey, Any]) -> Any:
         if not isinstance(data, TensorDictBase):
             return data
         dims = (index[0] if type(index) is tuple else index).ndim

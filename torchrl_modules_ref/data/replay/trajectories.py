@@ -20,7 +20,9 @@ DEFAULT_IDS: list[NestedKey] = [("collector", "traj_ids"), "episode"]
 class Boundaries:
     """Tells where a trajectory begins: after a flag, or where an id changes."""
 
-    def __init__(self, ends: Sequence[Any], ids: Sequence[Any]) -> None:
+    def __init__(
+        self, ends: Sequence[NestedKey | Tensor], ids: Sequence[NestedKey | Tensor]
+    ) -> None:
         """Each source is a key, or a tensor in the storage's shape."""
         self.are_chosen = bool(ends or ids)
         self.ends, self.ids = (ends, ids) if self.are_chosen else (DEFAULT_ENDS, DEFAULT_IDS)

@@ -13,7 +13,9 @@ class Chain(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.transforms = nn.ModuleList()
-        self._links: list[tuple[Any, bool]] = []  # each transform, and whether it is inverted
+        self._links: list[
+            tuple[Callable[[Any], object], bool]
+        ] = []  # each transform, and whether it is inverted
 
     def insert(self, index: int, transform: Any, invert: bool) -> None:
         if isinstance(transform, type) or not callable(transform):

@@ -1,7 +1,5 @@
 """Decides where new items go."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -33,16 +31,16 @@ class RoundRobinWriter:
         """Chooses the storage to write to."""
         self._storage = storage
 
-    def add(self, data: Any) -> int | Tensor:
+    def add(self, data: object) -> int | Tensor:
         """Writes one row, and returns its index."""
         index = self._write(data, batched=False)
         return int(index) if index.ndim == 1 else index
 
-    def extend(self, data: Any) -> Tensor:
+    def extend(self, data: object) -> Tensor:
         """Writes a batch of rows, and returns the items' indices: ``[n]``, or ``[n, ndim]``."""
         return self._write(data, batched=True)
 
-    def _write(self, data: Any, batched: bool) -> Tensor:
+    def _write(self, data: object, batched: bool) -> Tensor:
         storage = self._storage
         with storage._lock:
             count = storage._append(data, batched)

@@ -101,11 +101,11 @@ class TensorSpec:
         """Another name for :meth:`zero`."""
         return self.zero(shape)
 
-    def is_in(self, val: Any) -> bool:
+    def is_in(self, val: object) -> bool:
         """Whether ``val`` has the spec's dtype and trailing shape, and only allowed values."""
         return self._mismatch(val) is None
 
-    def assert_is_in(self, value: Any) -> None:
+    def assert_is_in(self, value: object) -> None:
         """Raises an ``AssertionError`` that says why, unless :meth:`is_in` holds."""
         if (mismatch := self._mismatch(value)) is not None:
             raise AssertionError(f"The value does not fit its spec: {mismatch}.")
@@ -150,11 +150,11 @@ class TensorSpec:
             spec.device = as_device(dest)
         return spec
 
-    def expand(self, *shape: Any) -> Self:
+    def expand(self, *shape: Shape) -> Self:
         """Returns the spec of an expanded tensor."""
         return self._rearranged(lambda places: places.expand(_sizes(shape)))
 
-    def reshape(self, *shape: Any) -> Self:
+    def reshape(self, *shape: Shape) -> Self:
         """Returns the spec of a reshaped tensor."""
         return self._rearranged(lambda places: places.reshape(_sizes(shape)))
 
@@ -184,7 +184,7 @@ class TensorSpec:
     def __getitem__(self, index: Any) -> Any:
         return self._rearranged(lambda places: places[index])
 
-    def __contains__(self, item: Any) -> bool:
+    def __contains__(self, item: object) -> bool:
         return self.is_in(item)
 
     def __eq__(self, other: object) -> bool:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torchrl_modules_ref._core.keys import as_key, key_path
 from torchrl_modules_ref.data.specs.base import Device, Shape, TensorSpec, as_device, as_shape
 
-_MISSING: Any = object()
+_MISSING = object()
 
 
 def _is_key(index: object) -> bool:
@@ -106,7 +106,7 @@ class Composite(TensorSpec):
         """Lists the specs of :meth:`items`."""
         return [spec for _, spec in self.items(include_nested, leaves_only)]
 
-    def get(self, item: NestedKey, default: Any = _MISSING) -> Any:
+    def get(self, item: NestedKey, default: object = _MISSING) -> Any:
         """Returns the spec at a key, or ``default`` if that is given and the key is absent."""
         spec: Any = self
         for name in key_path(as_key(item)):
@@ -117,7 +117,7 @@ class Composite(TensorSpec):
             spec = spec._entries[name]
         return spec
 
-    def set(self, name: NestedKey, spec: TensorSpec | Mapping[Any, Any] | None) -> Self:
+    def set(self, name: NestedKey, spec: TensorSpec | Mapping[NestedKey, Any] | None) -> Self:
         """Sets the spec at a key, and makes the nested composites that it needs."""
         self._before_change()
         first, *rest = key_path(as_key(name))
@@ -148,7 +148,7 @@ class Composite(TensorSpec):
         self._entries[first] = spec
         return self
 
-    def update(self, dict_or_spec: Mapping[Any, Any] | Composite) -> Self:
+    def update(self, dict_or_spec: Mapping[NestedKey, Any] | Composite) -> Self:
         """Sets several entries, and merges nested composites."""
         for key, spec in dict_or_spec.items():
             present = self.get(key, None)
@@ -158,7 +158,7 @@ class Composite(TensorSpec):
                 self.set(key, spec)
         return self
 
-    def pop(self, key: NestedKey, default: Any = _MISSING) -> Any:
+    def pop(self, key: NestedKey, default: object = _MISSING) -> Any:
         """Removes a key and returns its spec, or ``default`` as :meth:`get` does."""
         spec = self.get(key, default)
         if key in self:
@@ -216,7 +216,9 @@ class Composite(TensorSpec):
     def __getitem__(self, index: Any) -> Any:
         return self.get(index) if _is_key(index) else super().__getitem__(index)
 
-    def __setitem__(self, key: NestedKey, spec: TensorSpec | Mapping[Any, Any] | None) -> None:
+    def __setitem__(
+        self, key: NestedKey, spec: TensorSpec | Mapping[NestedKey, Any] | None
+    ) -> None:
         self.set(key, spec)
 
     def __delitem__(self, key: NestedKey) -> None:
@@ -243,7 +245,7 @@ class Composite(TensorSpec):
     def _described_items(self) -> list[tuple[str, TensorSpec]]:
         return [(name, spec) for name, spec in self._entries.items() if spec is not None]
 
-    def _filled(self, make: Callable[[TensorSpec], Any], shape: Shape | None) -> TensorDictBase:
+    def _filled(self, make: Callable[[TensorSpec], object], shape: Shape | None) -> TensorDictBase:
         values = {name: make(spec) for name, spec in self._described_items()}
         return TensorDict(values, self._batched(shape), device=self.device)
 

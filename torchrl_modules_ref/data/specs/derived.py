@@ -73,7 +73,7 @@ def stack_specs(specs: Sequence[Any], dim: int, where: str = "") -> Any:
     return stacked
 
 
-def _outline(spec: Any) -> Any:
+def _outline(spec: TensorSpec) -> object:
     if spec is None:
         return None
     if isinstance(spec, Composite):

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from tensordict import NonTensorData
 from tensordict.utils import is_non_tensor
 from torch import Tensor
@@ -26,7 +27,7 @@ class NonTensor(TensorSpec):
     """
 
     def __init__(
-        self, shape: Shape = (1,), device: Device | None = None, *, example_data: Any = None
+        self, shape: Shape = (1,), device: Device | None = None, *, example_data: object = None
     ) -> None:
         super().__init__(shape, device)
         self.dtype, self.example_data = None, example_data
@@ -60,10 +61,10 @@ class NonTensor(TensorSpec):
             self.assert_is_in(val)
         return val.data if is_non_tensor(val) else val
 
-    def _cast(self, dtype: Any) -> None:
+    def _cast(self, dtype: torch.dtype | None) -> None:
         pass
 
-    def _mismatch(self, value: Any) -> str | None:
+    def _mismatch(self, value: object) -> str | None:
         if isinstance(value, Tensor) or is_nested(value):
             return f"got a {type(value).__name__}, not a Python object"
         return None

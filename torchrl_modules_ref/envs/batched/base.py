@@ -10,6 +10,7 @@ from tensordict import NestedKey, TensorDictBase
 from torchrl_modules_ref._core.checks import check_positive_int
 from torchrl_modules_ref._core.compat.entries import entries, key_tree, stack, unbind
 from torchrl_modules_ref._core.keys import next_key
+from torchrl_modules_ref.data.specs.base import Device
 from torchrl_modules_ref.data.specs.derived import stack_specs
 from torchrl_modules_ref.envs.base import EnvBase
 from torchrl_modules_ref.envs.batched.creator import EnvCreator
@@ -36,7 +37,7 @@ def member_factories(count: int, functions: Any, kwargs: Any) -> list[Callable[[
 class BatchedEnv(EnvBase):
     """Environments stacked along a new first dimension. A subclass says how to reach them."""
 
-    def _adopt(self, count: int, device: Any) -> None:
+    def _adopt(self, count: int, device: Device | None) -> None:
         """Takes the specs from the members, once they exist."""
         self.num_workers = count
         members = self._ask_all("describe")
@@ -57,15 +58,15 @@ class BatchedEnv(EnvBase):
         narrow = all(member["reads_only_inputs"] for member in members)
         self._sent = key_tree([*sent, "_step", *self.reset_keys]) if narrow else None
 
-    def _ask(self, method: str, arguments: dict[int, tuple[Any, ...]]) -> dict[int, Any]:
+    def _ask(self, method: str, arguments: dict[int, tuple[object, ...]]) -> dict[int, Any]:
         """Calls a method of some members, each with its own arguments."""
         raise NotImplementedError
 
-    def _exchange(self, method: str, arguments: dict[int, tuple[Any, ...]]) -> dict[int, Any]:
+    def _exchange(self, method: str, arguments: dict[int, tuple[object, ...]]) -> dict[int, Any]:
         """Like ``_ask``, for ``step`` and ``reset``. The results last until the next call."""
         return self._ask(method, arguments)
 
-    def _ask_all(self, method: str, *args: Any) -> list[Any]:
+    def _ask_all(self, method: str, *args: object) -> list[Any]:
         return list(self._ask(method, dict.fromkeys(range(self.num_workers), args)).values())
 
     def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
@@ -114,7 +115,7 @@ class BatchedEnv(EnvBase):
         rows = [mask.reshape(self.num_workers, -1).tolist() for mask in masks]
         return [i for i in range(self.num_workers) if any(any(row[i]) for row in rows)]
 
-    def _gathered(self, method: str, arguments: dict[int, tuple[Any, ...]]) -> TensorDictBase:
+    def _gathered(self, method: str, arguments: dict[int, tuple[object, ...]]) -> TensorDictBase:
         if self.is_closed:
             raise RuntimeError(f"This {type(self).__name__} is closed. Make a new one.")
         if not arguments:

@@ -31,14 +31,14 @@ class Member:
     def reset(self, tensordict: TensorDictBase | None, kwargs: dict[str, Any]) -> TensorDictBase:
         return self.env._first(None if tensordict is None else self._on_device(tensordict), kwargs)
 
-    def look_up(self, name: str) -> tuple[str, Any]:
+    def look_up(self, name: str) -> tuple[str, object]:
         if not hasattr(self.env, name):
             return "missing", None
         value = getattr(self.env, name)
         is_method = callable(value) and not isinstance(value, torch.nn.Module)
         return ("method", None) if is_method else ("value", value)
 
-    def invoke(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def invoke(self, name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         result = getattr(self.env, name)(*args, **kwargs)
         return None if result is self.env else result
 

@@ -130,14 +130,14 @@ class ParallelEnv(BatchedEnv):
         self._ask_all("step_in_place")
         return from_arrays({name: x.copy() for name, x in self._results.items()}, self._batch_size)
 
-    def _ask(self, method: str, arguments: dict[int, tuple[Any, ...]]) -> dict[int, Any]:
+    def _ask(self, method: str, arguments: dict[int, tuple[object, ...]]) -> dict[int, Any]:
         try:
             return self._workers.call(method, arguments)
         finally:
             if not self._workers.close.still_active():
                 self.close()
 
-    def _exchange(self, method: str, arguments: dict[int, tuple[Any, ...]]) -> dict[int, Any]:
+    def _exchange(self, method: str, arguments: dict[int, tuple[object, ...]]) -> dict[int, Any]:
         mail = self._mail
         requests = {
             i: (method, None if data is None else mail.write(i, data, IN), *rest)

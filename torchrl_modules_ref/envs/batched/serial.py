@@ -1,8 +1,8 @@
 """A batch of environments in this process."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Self
 
 import torch
 from tensordict import TensorDictBase
@@ -69,7 +69,7 @@ class SerialEnv(BatchedEnv):
         for member in self._members:
             member.close()
 
-    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         return super()._apply(fn, recurse=False)  # the members stay where they were made
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -83,7 +83,7 @@ class SerialEnv(BatchedEnv):
         ]
         return from_arrays(stack_arrays(arrays), self._batch_size)
 
-    def _ask(self, method: str, arguments: dict[int, tuple[Any, ...]]) -> dict[int, Any]:
+    def _ask(self, method: str, arguments: dict[int, tuple[object, ...]]) -> dict[int, Any]:
         results, generator, states = {}, torch.default_generator, self._random_states
         with _keeping_random_state():
             for i, args in arguments.items():

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike, DTypeLike
 from tensordict import TensorDictBase
 
 from torchrl_modules_ref._core.compat.entries import entries, from_objects, wrap
@@ -60,12 +61,12 @@ def flags_spec(batch: torch.Size) -> Composite:
     return Composite(dict.fromkeys(FLAGS, flag), shape=batch)
 
 
-def column(value: Any, dtype: Any, batch: torch.Size) -> np.ndarray:
+def column(value: ArrayLike, dtype: DTypeLike, batch: torch.Size) -> np.ndarray:
     array = np.array(value, dtype, ndmin=1)
     return array[:, None] if batch else array
 
 
-def flags(terminated: Any, truncated: Any, batch: torch.Size) -> Arrays:
+def flags(terminated: bool | np.ndarray, truncated: bool | np.ndarray, batch: torch.Size) -> Arrays:
     if batch:
         values = (terminated | truncated, terminated, truncated)
         return {name: column(x, bool, batch) for name, x in zip(FLAGS, values, strict=True)}

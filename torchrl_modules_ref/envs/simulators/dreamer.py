@@ -1,8 +1,7 @@
 """The environment in which Dreamer imagines."""
 
-from typing import Any
-
 from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
 
 from torchrl_modules_ref._core.checks import require
 from torchrl_modules_ref.data import Composite, Unbounded
@@ -46,10 +45,10 @@ class DreamerEnv(ModelBasedEnvBase):
 
     def __init__(
         self,
-        world_model: Any,
+        world_model: TensorDictModuleBase,
         prior_shape: Shape,
         belief_shape: Shape,
-        obs_decoder: Any = None,
+        obs_decoder: TensorDictModuleBase | None = None,
         device: Device = "cpu",
         batch_size: Shape | None = None,
     ) -> None:
@@ -82,7 +81,7 @@ class DreamerEnv(ModelBasedEnvBase):
         self.observation_spec = latents.expand(self.batch_size)
         self.state_spec = latents.expand(self.batch_size)
 
-    def _reset(self, tensordict: TensorDictBase | None, set_state: bool = False) -> Any:  # type: ignore[override]
+    def _reset(self, tensordict: TensorDictBase | None, set_state: bool = False) -> TensorDictBase:  # type: ignore[override]
         spec = self.state_spec
         if tensordict is None:
             return spec.zero()

@@ -19,6 +19,7 @@ from torchrl_modules_ref.data import (
     MultiOneHot,
     NonTensor,
     OneHot,
+    TensorSpec,
     Unbounded,
 )
 from torchrl_modules_ref.data.specs.derived import stack_specs
@@ -28,12 +29,12 @@ from torchrl_modules_ref.data.specs.derived import stack_specs
 class Codec:
     """A space's spec, a function from raw values to new arrays, and one from entries to raw values."""
 
-    spec: Any
+    spec: TensorSpec
     read: Callable[[Any], Any]
     write: Callable[[Any], Any]
 
 
-def codec(space: Any, batch: torch.Size, categorical: bool) -> Codec:
+def codec(space: spaces.Space, batch: torch.Size, categorical: bool) -> Codec:
     """Returns the codec for one environment's space, or for ``batch`` of them in a vector env."""
     if isinstance(space, spaces.Box | spaces.MultiBinary):
         return _numbers(space, batch)

@@ -1,8 +1,7 @@
 """An environment whose dynamics are a model."""
 
-from typing import Any
-
 from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
 
 from torchrl_modules_ref._core.checks import require
 from torchrl_modules_ref.data.specs.base import Device, Shape
@@ -42,7 +41,7 @@ class ModelBasedEnvBase(EnvBase):
 
     def __init__(
         self,
-        world_model: Any,
+        world_model: TensorDictModuleBase,
         *,
         device: Device = "cpu",
         batch_size: Shape | None = None,

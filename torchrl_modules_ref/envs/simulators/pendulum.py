@@ -1,7 +1,6 @@
 """The inverted pendulum, in torch."""
 
 import math
-from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -124,7 +123,7 @@ class PendulumEnv(EnvBase):
         state = {"th": _wrapped(th + thdot * p["dt"]), "thdot": thdot, "params": p.copy()}
         return self._running(state | {"reward": reward.unsqueeze(-1)}, tensordict)
 
-    def _running(self, values: dict[str, Any], model: TensorDictBase) -> TensorDictBase:
+    def _running(self, values: dict[str, Tensor], model: TensorDictBase) -> TensorDictBase:
         never = torch.zeros_like(values["th"], dtype=torch.bool).unsqueeze(-1)
         return wrap_like(values | {"done": never, "terminated": never.clone()}, model)
 

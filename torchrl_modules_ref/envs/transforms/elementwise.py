@@ -3,12 +3,12 @@
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
 from torchrl_modules_ref.data import Bounded, Composite, TensorSpec
 from torchrl_modules_ref.data.specs.derived import spec_through
-from torchrl_modules_ref.envs.transform import KeyList, Transform, paired
+from torchrl_modules_ref.envs.transform import KeyList, Masks, Transform, paired
 
 
 class RewardScaling(Transform):
@@ -215,7 +215,7 @@ class DoubleToFloat(Transform):
         targets = keys if self._automatic else self.out_keys
         return self._map(self._apply_transform, tensordict, keys, targets)
 
-    def _bind(self, inputs: Composite, outputs: Composite, masks: Any) -> None:
+    def _bind(self, inputs: Composite, outputs: Composite, masks: Masks) -> None:
         if self._automatic:
             ins, outs = (
                 [k for part in s.values() for k in _float64_keys(part)] for s in (inputs, outputs)
@@ -236,5 +236,5 @@ class DoubleToFloat(Transform):
     _inv_transform_spec = _transform_spec
 
 
-def _float64_keys(tree: Any) -> list[Any]:
+def _float64_keys(tree: TensorDictBase | Composite) -> list[NestedKey]:
     return [key for key, x in tree.items(True, True) if x is not None and x.dtype == torch.float64]

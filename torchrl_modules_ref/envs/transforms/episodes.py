@@ -1,7 +1,5 @@
 """Transforms that follow an episode: its start, its length and its return."""
 
-from typing import Any
-
 import torch
 from tensordict import NestedKey, TensorDictBase
 from tensordict.utils import expand_as_right
@@ -12,13 +10,13 @@ from torchrl_modules_ref._core.compat.entries import is_short_column, look_up, p
 from torchrl_modules_ref._core.keys import as_key, key_path, next_key
 from torchrl_modules_ref._core.recurrence.forms import solve
 from torchrl_modules_ref._core.recurrence.inputs import as_values
-from torchrl_modules_ref.data import Bounded, Composite, Unbounded
+from torchrl_modules_ref.data import Bounded, Composite, TensorSpec, Unbounded
 from torchrl_modules_ref.envs.layout import done_groups, in_group
-from torchrl_modules_ref.envs.transform import KeyList, Transform, paired
+from torchrl_modules_ref.envs.transform import KeyList, Masks, Transform, paired
 from torchrl_modules_ref.envs.transforms.time_axis import ages, episode_ends, time_dim
 
 
-def _zeros(spec: Any, tensordict: TensorDictBase, batch_dims: int) -> Tensor:
+def _zeros(spec: TensorSpec, tensordict: TensorDictBase, batch_dims: int) -> Tensor:
     return spec.zero(tensordict.shape[: tensordict.ndim - batch_dims])
 
 
@@ -85,7 +83,7 @@ class StepCounter(Transform):
         counts = (count for count, _, _ in self._keys)
         return state_spec.update(dict(zip(counts, self._count_specs, strict=True)))
 
-    def _bind(self, inputs: Composite, outputs: Composite, masks: Any) -> None:
+    def _bind(self, inputs: Composite, outputs: Composite, masks: Masks) -> None:
         super()._bind(inputs, outputs, masks)
         names = (self.step_count_key, self.truncated_key, "done")
         self._keys = [tuple(in_group(group, name) for name in names) for group in self._groups]
@@ -93,7 +91,9 @@ class StepCounter(Transform):
         most = torch.iinfo(torch.int64).max
         self._count_specs = [Bounded(0, most, f.shape, f.device, torch.int64) for f in flags]
 
-    def _reset(self, tensordict: Any, tensordict_reset: TensorDictBase) -> TensorDictBase:
+    def _reset(
+        self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase
+    ) -> TensorDictBase:
         for count, truncated, done in self._keys:
             flag = self._get(tensordict_reset, done)
             put(tensordict_reset, count, torch.zeros_like(flag, dtype=torch.int64))
@@ -107,7 +107,12 @@ class StepCounter(Transform):
         return next_tensordict
 
     def _count(
-        self, later: TensorDictBase, count: Tensor, key: Any, truncated_key: Any, done_key: Any
+        self,
+        later: TensorDictBase,
+        count: Tensor,
+        key: NestedKey,
+        truncated_key: NestedKey,
+        done_key: NestedKey,
     ) -> None:
         put(later, key, count)
         if self.max_steps is None:
@@ -154,12 +159,14 @@ class InitTracker(Transform):
             output_spec["full_observation_spec"][key] = flags[done].clone()
         return output_spec
 
-    def _bind(self, inputs: Composite, outputs: Composite, masks: Any) -> None:
+    def _bind(self, inputs: Composite, outputs: Composite, masks: Masks) -> None:
         super()._bind(inputs, outputs, masks)
         groups = done_groups(outputs["full_done_spec"])
         self._keys = [(in_group(g, self.init_key), in_group(g, "done")) for g in groups]
 
-    def _reset(self, tensordict: Any, tensordict_reset: TensorDictBase) -> TensorDictBase:
+    def _reset(
+        self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase
+    ) -> TensorDictBase:
         return self._marked(tensordict_reset, True)
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
@@ -232,7 +239,7 @@ class RewardSum(Transform):
             outs = [in_group(key_path(key)[:-1], f"episode_{key_path(key)[-1]}") for key in ins]
         self.in_keys, self.out_keys = ins, outs
 
-    def _bind(self, inputs: Composite, outputs: Composite, masks: Any) -> None:
+    def _bind(self, inputs: Composite, outputs: Composite, masks: Masks) -> None:
         self._name_keys(outputs["full_reward_spec"].keys(True, True))
         super()._bind(inputs, outputs, masks)
         self._sum_specs = {
@@ -240,7 +247,9 @@ class RewardSum(Transform):
             for key, spec in zip(self.out_keys, self._specs_at(outputs, self.in_keys), strict=True)
         }
 
-    def _reset(self, tensordict: Any, tensordict_reset: TensorDictBase) -> TensorDictBase:
+    def _reset(
+        self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase
+    ) -> TensorDictBase:
         for key, spec in self._sum_specs.items():
             put(tensordict_reset, key, _zeros(spec, tensordict_reset, self._batch_dims))
         return tensordict_reset

@@ -1,7 +1,5 @@
 """The stack of recent frames."""
 
-from typing import Any
-
 import torch
 from tensordict import NestedKey, TensorDictBase
 from tensordict.utils import expand_as_right
@@ -12,7 +10,7 @@ from torchrl_modules_ref._core.compat.entries import choose
 from torchrl_modules_ref._core.keys import as_key, key_path
 from torchrl_modules_ref.data import Bounded, Composite, TensorSpec
 from torchrl_modules_ref.data.specs.derived import spec_through
-from torchrl_modules_ref.envs.transform import KeyList, Transform, check_negative
+from torchrl_modules_ref.envs.transform import KeyList, Masks, Transform, check_negative
 from torchrl_modules_ref.envs.transforms.time_axis import ages, episode_ends, time_dim
 
 
@@ -75,7 +73,7 @@ class CatFrames(Transform):
         keys = {".".join(key_path(key)): key for key in self.in_keys}
         self._recent = {keys[name]: frames.clone() for name, frames in state.items()}
 
-    def _bind(self, inputs: Composite, outputs: Composite, masks: Any) -> None:
+    def _bind(self, inputs: Composite, outputs: Composite, masks: Masks) -> None:
         super()._bind(inputs, outputs, masks)
         if self.as_inverse:
             raise ValueError(
@@ -102,7 +100,9 @@ class CatFrames(Transform):
     def _pad(self, frame: Tensor) -> Tensor:
         return frame if self.padding == "same" else torch.full_like(frame, self.padding_value)
 
-    def _reset(self, tensordict: Any, tensordict_reset: TensorDictBase) -> TensorDictBase:
+    def _reset(
+        self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase
+    ) -> TensorDictBase:
         for key, out_key in zip(self.in_keys, self.out_keys, strict=True):
             frame = self._get(tensordict_reset, key)
             mask = (

@@ -2,7 +2,7 @@
 
 import copy
 import hashlib
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -213,7 +213,13 @@ class Hash(UnaryTransform):
             return torch.stack(values).reshape((*batch, *values[0].shape)).to(digests.device)
         return from_objects([x if type(x) is str else copy.deepcopy(x) for x in values], batch)
 
-    def _map(self, function: Any, tensordict: TensorDictBase, sources: Any, targets: Any) -> Any:
+    def _map(
+        self,
+        function: Callable[[Any], object],
+        tensordict: TensorDictBase,
+        sources: Iterable[NestedKey],
+        targets: Iterable[NestedKey],
+    ) -> TensorDictBase:
         if function == self._inv_apply_transform:
             return super()._map(self._values, tensordict, sources, targets)
         split = [hashing.rows_at(tensordict, key, self._get(tensordict, key)) for key in sources]

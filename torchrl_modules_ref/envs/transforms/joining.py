@@ -8,9 +8,9 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
 from torchrl_modules_ref._core.keys import as_key, as_keys, key_path
-from torchrl_modules_ref.data import Composite
+from torchrl_modules_ref.data import Composite, TensorSpec
 from torchrl_modules_ref.data.specs.derived import spec_through, stack_specs
-from torchrl_modules_ref.envs.transform import KeyList, Transform, check_negative, prune
+from torchrl_modules_ref.envs.transform import KeyList, Masks, Transform, check_negative, prune
 
 
 class Joining(Transform):
@@ -38,7 +38,7 @@ class Joining(Transform):
             part[self.out_keys[0]] = spec
         return output_spec
 
-    def _bind(self, inputs: Composite, outputs: Composite, masks: Any) -> None:
+    def _bind(self, inputs: Composite, outputs: Composite, masks: Masks) -> None:
         super()._bind(inputs, outputs, masks)
         self._specs_at(outputs, self.in_keys)
         at_reset = [outputs["full_observation_spec"], outputs["full_done_spec"]]
@@ -50,15 +50,17 @@ class Joining(Transform):
             self.out_keys[0], joined
         )
 
-    def _reset(self, tensordict: Any, tensordict_reset: TensorDictBase) -> TensorDictBase:
+    def _reset(
+        self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase
+    ) -> TensorDictBase:
         if self._after_step:
             return prune(tensordict_reset, self.in_keys if self.del_keys else ())
         return self._call(tensordict_reset)
 
-    def _join(self, values: Sequence[Any], tensordict: Any) -> Any:
+    def _join(self, values: Sequence[Any], tensordict: TensorDictBase) -> Any:
         raise NotImplementedError
 
-    def _join_specs(self, specs: Sequence[Any]) -> Any:
+    def _join_specs(self, specs: Sequence[TensorSpec]) -> TensorSpec:
         raise NotImplementedError
 
 
@@ -98,15 +100,15 @@ class CatTensors(Joining):
     def _order(self, keys: list[NestedKey]) -> None:
         self.in_keys = sorted(keys, key=key_path) if self.sort else keys
 
-    def _bind(self, inputs: Composite, outputs: Composite, masks: Any) -> None:
+    def _bind(self, inputs: Composite, outputs: Composite, masks: Masks) -> None:
         if self._automatic:
             self._order(outputs["full_observation_spec"].keys(True, True))
         super()._bind(inputs, outputs, masks)
 
-    def _join(self, values: Sequence[Tensor], tensordict: Any) -> Tensor:
+    def _join(self, values: Sequence[Tensor], tensordict: TensorDictBase) -> Tensor:
         return self._cat(values, tensordict.ndim)
 
-    def _join_specs(self, specs: Sequence[Any]) -> Any:
+    def _join_specs(self, specs: Sequence[TensorSpec]) -> TensorSpec:
         return spec_through(lambda *values: self._cat(values, self._batch_dims), *specs)
 
     def _cat(self, values: Sequence[Tensor], batch_dims: int) -> Tensor:
@@ -166,18 +168,18 @@ class Stack(Joining):
         self._stacked_input = None if in_key_inv is None else as_key(in_key_inv, "in_key_inv")
         self._split_inputs = as_keys(out_keys_inv, "out_keys_inv")
 
-    def _bind(self, inputs: Composite, outputs: Composite, masks: Any) -> None:
+    def _bind(self, inputs: Composite, outputs: Composite, masks: Masks) -> None:
         super()._bind(inputs, outputs, masks)
         self._specs_at(inputs, self._split_inputs)
         self._inverts = bool(self._split_inputs)
 
-    def _join(self, values: Sequence[Any], tensordict: Any) -> Any:
+    def _join(self, values: Sequence[Any], tensordict: TensorDictBase) -> Any:
         if len({value.shape for value in values}) > 1:
             shapes = {key: list(x.shape) for key, x in zip(self.in_keys, values, strict=True)}
             raise ValueError(f"Stack needs entries of one shape, got {shapes}.")
         return torch.stack(tuple(values), self.dim)
 
-    def _join_specs(self, specs: Sequence[Any]) -> Any:
+    def _join_specs(self, specs: Sequence[TensorSpec]) -> TensorSpec:
         if isinstance(specs[0], Composite) or len({type(spec) for spec in specs}) == 1:
             return stack_specs(specs, self.dim)
         return spec_through(lambda *values: torch.stack(values, self.dim), *specs)

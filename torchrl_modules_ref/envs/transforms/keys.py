@@ -1,13 +1,13 @@
 """Transforms that rename, drop or keep entries."""
 
-from typing import Any
+from collections.abc import Iterable
 
 from tensordict import NestedKey, TensorDictBase
 
 from torchrl_modules_ref._core.checks import leaf_keys
 from torchrl_modules_ref._core.keys import as_keys, key_path
 from torchrl_modules_ref.data import Composite
-from torchrl_modules_ref.envs.transform import KeyList, Transform, prune
+from torchrl_modules_ref.envs.transform import KeyList, Masks, Transform, prune
 
 
 class RenameTransform(Transform):
@@ -38,7 +38,7 @@ class RenameTransform(Transform):
         super().__init__(in_keys, out_keys, in_keys_inv, out_keys_inv)
         self.create_copy = create_copy
 
-    def _bind(self, inputs: Composite, outputs: Composite, masks: Any) -> None:
+    def _bind(self, inputs: Composite, outputs: Composite, masks: Masks) -> None:
         super()._bind(inputs, outputs, masks)
         self._specs_at(outputs, self.in_keys)
         self._specs_at(inputs, self.in_keys_inv)
@@ -51,7 +51,9 @@ class RenameTransform(Transform):
             tensordict, zip(self.in_keys, self.out_keys, strict=True), self.create_copy
         )
 
-    def _reset(self, tensordict: Any, tensordict_reset: TensorDictBase) -> TensorDictBase:
+    def _reset(
+        self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase
+    ) -> TensorDictBase:
         return self._renamed(tensordict_reset, self._present(tensordict_reset), self.create_copy)
 
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -59,7 +61,9 @@ class RenameTransform(Transform):
             tensordict, zip(self.out_keys_inv, self.in_keys_inv, strict=True), False
         )
 
-    def _renamed(self, tensordict: TensorDictBase, pairs: Any, keep: bool) -> TensorDictBase:
+    def _renamed(
+        self, tensordict: TensorDictBase, pairs: Iterable[tuple[NestedKey, NestedKey]], keep: bool
+    ) -> TensorDictBase:
         moves = [(old, new, self._get(tensordict, old)) for old, new in pairs]
         prune(tensordict, () if keep else [old for old, _, _ in moves])
         for _, new, value in moves:
@@ -91,14 +95,16 @@ class ExcludeTransform(Transform):
         super().__init__()
         self.excluded_keys, self.inverse = as_keys(list(excluded_keys), "excluded_keys"), inverse
 
-    def _bind(self, inputs: Composite, outputs: Composite, masks: Any) -> None:
+    def _bind(self, inputs: Composite, outputs: Composite, masks: Masks) -> None:
         super()._bind(inputs, outputs, masks)
         self._inverts = self.inverse
 
     def _call(self, tensordict: TensorDictBase) -> TensorDictBase:
         return tensordict if self.inverse else prune(tensordict, self.excluded_keys)
 
-    def _reset(self, tensordict: Any, tensordict_reset: TensorDictBase) -> TensorDictBase:
+    def _reset(
+        self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase
+    ) -> TensorDictBase:
         return self._call(tensordict_reset)
 
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -132,10 +138,10 @@ class SelectTransform(Transform):
         signals = ["reward"] * keep_rewards + ["done", "terminated", "truncated"] * keep_dones
         self._keep([*signals, *(("next", name) for name in signals)])
 
-    def _keep(self, others: list[Any]) -> None:
+    def _keep(self, others: list[NestedKey]) -> None:
         self._kept = {key_path(key) for key in (*self.selected_keys, *others)}
 
-    def _bind(self, inputs: Composite, outputs: Composite, masks: Any) -> None:
+    def _bind(self, inputs: Composite, outputs: Composite, masks: Masks) -> None:
         super()._bind(inputs, outputs, masks)
         parts = [inputs["full_state_spec"]]
         parts += [outputs["full_reward_spec"]] * self.keep_rewards
@@ -152,7 +158,9 @@ class SelectTransform(Transform):
     def _call(self, tensordict: TensorDictBase) -> TensorDictBase:
         return prune(tensordict, self._dropped(leaf_keys(tensordict)))
 
-    def _reset(self, tensordict: Any, tensordict_reset: TensorDictBase) -> TensorDictBase:
+    def _reset(
+        self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase
+    ) -> TensorDictBase:
         return self._call(tensordict_reset)
 
     def _map_specs(self, specs: Composite) -> Composite:

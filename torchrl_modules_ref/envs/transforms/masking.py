@@ -1,13 +1,11 @@
 """Legal actions."""
 
-from typing import Any
-
 from tensordict import NestedKey, TensorDictBase
 
 from torchrl_modules_ref._core.keys import as_key
 from torchrl_modules_ref.data import Composite
 from torchrl_modules_ref.data.specs.discrete import ChoiceSpec
-from torchrl_modules_ref.envs.transform import Transform
+from torchrl_modules_ref.envs.transform import Masks, Transform
 
 
 class ActionMask(Transform):
@@ -42,7 +40,7 @@ class ActionMask(Transform):
         super().__init__(as_key(mask_key, "mask_key"))
         self.action_key, self.mask_key = as_key(action_key, "action_key"), self.in_keys[0]
 
-    def _bind(self, inputs: Composite, outputs: Composite, masks: Any) -> None:
+    def _bind(self, inputs: Composite, outputs: Composite, masks: Masks) -> None:
         super()._bind(inputs, outputs, masks)
         self._specs_at(outputs, self.in_keys)
         (spec,) = self._specs_at(inputs, [self.action_key])

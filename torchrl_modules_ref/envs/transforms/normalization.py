@@ -13,7 +13,7 @@ from torchrl_modules_ref._core.keys import key_path
 from torchrl_modules_ref.data import Composite, TensorSpec, Unbounded
 from torchrl_modules_ref.data.specs.derived import spec_through
 from torchrl_modules_ref.envs.compose import Compose
-from torchrl_modules_ref.envs.transform import KeyList, Transform, paired
+from torchrl_modules_ref.envs.transform import KeyList, Masks, Transform, paired
 from torchrl_modules_ref.envs.transforms.elementwise import affine, as_floats
 
 MOMENTS = ("sum", "ssq", "count")
@@ -261,7 +261,7 @@ class VecNorm(Transform):
             if these[0] in state
         }
 
-    def _bind(self, inputs: Composite, outputs: Composite, masks: Any) -> None:
+    def _bind(self, inputs: Composite, outputs: Composite, masks: Masks) -> None:
         super()._bind(inputs, outputs, masks)
         self._specs_at(outputs, self.in_keys)
 
@@ -276,13 +276,17 @@ class VecNorm(Transform):
             next_tensordict, dict.fromkeys(self.in_keys, tensordict.get("_step", None))
         )
 
-    def _reset(self, tensordict: Any, tensordict_reset: TensorDictBase) -> TensorDictBase:
+    def _reset(
+        self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase
+    ) -> TensorDictBase:
         masks = {
             key: self._reset_mask(tensordict, key) for key, _ in self._present(tensordict_reset)
         }
         return self._normalised(tensordict_reset, masks)
 
-    def _normalised(self, tensordict: TensorDictBase, masks: dict[Any, Any]) -> TensorDictBase:
+    def _normalised(
+        self, tensordict: TensorDictBase, masks: dict[NestedKey, Tensor | None]
+    ) -> TensorDictBase:
         """Normalises the entries in ``masks``. Only the rows where a mask holds are counted."""
         sums, results = dict(self._sums), {}
         for key, out_key in zip(self.in_keys, self.out_keys, strict=True):
@@ -298,7 +302,9 @@ class VecNorm(Transform):
         self._sums.update(sums)
         return tensordict.update(results)
 
-    def _added(self, key: NestedKey, value: Tensor, dims: int, mask: Any) -> tuple[Tensor, ...]:
+    def _added(
+        self, key: NestedKey, value: Tensor, dims: int, mask: Tensor | None
+    ) -> tuple[Tensor, ...]:
         rows = value.detach().double()
         if mask is not None:
             rows = rows[rows_of(mask, torch.empty(rows.shape[:dims], device="meta"))]

@@ -7,7 +7,7 @@ from tensordict import NestedKey, TensorDictBase
 
 from torchrl_modules_ref._core.keys import as_key, key_path, next_key
 from torchrl_modules_ref.data import Composite, TensorSpec
-from torchrl_modules_ref.envs.transform import Transform
+from torchrl_modules_ref.envs.transform import Masks, Reset, Transform
 
 
 class TensorDictPrimer(Transform):
@@ -80,7 +80,7 @@ class TensorDictPrimer(Transform):
         """Adds the entries, because a step reads them."""
         return state_spec.update(self._specs.clone())
 
-    def _bind(self, inputs: Composite, outputs: Composite, masks: Any) -> None:
+    def _bind(self, inputs: Composite, outputs: Composite, masks: Masks) -> None:
         super()._bind(inputs, outputs, masks)
         specs, batch = self.primers, outputs.shape
         fits = all(spec.shape[: len(batch)] == batch for spec in specs.values(True, True))
@@ -106,7 +106,9 @@ class TensorDictPrimer(Transform):
         values = self._values(tensordict)
         return tensordict.update({k: x for k, x in values.items() if key_path(k) not in tensordict})
 
-    def _reset_around(self, inner: Any, tensordict: Any, kwargs: Any) -> Any:
+    def _reset_around(
+        self, inner: Reset, tensordict: TensorDictBase | None, kwargs: dict[str, object]
+    ) -> TensorDictBase:
         if not self.call_before_env_reset:
             fresh = inner(tensordict, kwargs)
             return fresh.update(self._values(fresh))

@@ -1,7 +1,6 @@
 """Finds the spec of a function's result by calling it once."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDict
@@ -9,9 +8,10 @@ from torch import nn
 
 from torchrl_modules_ref.data import Composite, NonTensor, TensorSpec
 from torchrl_modules_ref.data.specs.derived import spec_of
+from torchrl_modules_ref.envs.transform import Transform
 
 
-def check_output_spec(spec: Any) -> Any:
+def check_output_spec(spec: object) -> TensorSpec | None:
     if isinstance(spec, Mapping):
         return Composite(spec)
     if not isinstance(spec, TensorSpec | None):
@@ -22,7 +22,7 @@ def check_output_spec(spec: Any) -> Any:
 
 
 def result_spec(
-    owner: Any, key: NestedKey, function: Callable[..., Any], specs: Sequence[Any]
+    owner: Transform, key: NestedKey, function: Callable[..., object], specs: Sequence[TensorSpec]
 ) -> TensorSpec:
     """Returns what ``owner.output_spec`` declares for ``key``, or else the spec of a trial's result.
 
@@ -49,11 +49,11 @@ def result_spec(
             module.training = True
 
 
-def _written(owner: Any) -> list[NestedKey]:
+def _written(owner: Transform) -> list[NestedKey]:
     return [*owner.out_keys, *owner.out_keys_inv]
 
 
-def _example(spec: Any) -> Any:
+def _example(spec: TensorSpec) -> object:
     if isinstance(spec, NonTensor) and spec.example_data is None:
         return spec.encode("")
     return spec.project(spec.zero())

@@ -1,7 +1,5 @@
 """The discounted rewards that remain in an episode."""
 
-from typing import Any
-
 from tensordict import NestedKey, TensorDictBase
 from tensordict.utils import expand_as_right
 from torch import Tensor
@@ -11,7 +9,7 @@ from torchrl_modules_ref._core.keys import as_key
 from torchrl_modules_ref._core.recurrence.forms import solve
 from torchrl_modules_ref._core.recurrence.inputs import as_coefficient, as_values
 from torchrl_modules_ref.data import Composite
-from torchrl_modules_ref.envs.transform import KeyList, Transform
+from torchrl_modules_ref.envs.transform import KeyList, Masks, Transform
 from torchrl_modules_ref.envs.transforms.time_axis import episode_ends, time_dim
 
 
@@ -62,7 +60,7 @@ class Reward2GoTransform(Transform):
 
         return self._map(to_go, tensordict, self.in_keys, self.out_keys)
 
-    def _bind(self, inputs: Composite, outputs: Composite, masks: Any) -> None:
+    def _bind(self, inputs: Composite, outputs: Composite, masks: Masks) -> None:
         raise ValueError(
             "Reward2GoTransform needs whole episodes, so it cannot be part of an environment. Call "
             "its inv() on a rollout."

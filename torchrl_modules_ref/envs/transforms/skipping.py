@@ -1,15 +1,12 @@
 """Transforms that take steps of their own."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from tensordict import TensorDictBase
 
 from torchrl_modules_ref._core.checks import check_positive_int
 from torchrl_modules_ref._core.compat.entries import choose
 from torchrl_modules_ref.data import Composite
-from torchrl_modules_ref.envs.transform import Transform
+from torchrl_modules_ref.envs.transform import Masks, Reset, Step, Transform
 
 ATTEMPTS = 100
 
@@ -35,7 +32,7 @@ class FrameSkipTransform(Transform):
         super().__init__()
         self.frame_skip = check_positive_int("frame_skip", frame_skip)
 
-    def _step_around(self, inner: Callable[..., Any], tensordict: TensorDictBase) -> TensorDictBase:
+    def _step_around(self, inner: Step, tensordict: TensorDictBase) -> TensorDictBase:
         parent, later = self.parent, inner(tensordict)
         layout, asked = parent._layout(), tensordict.get("_step", None)
         for _ in range(self.frame_skip - 1):
@@ -79,7 +76,7 @@ class NoopResetEnv(Transform):
         super().__init__()
         self.noops, self.random = check_positive_int("noops", noops), random
 
-    def _bind(self, inputs: Composite, outputs: Composite, masks: Any) -> None:
+    def _bind(self, inputs: Composite, outputs: Composite, masks: Masks) -> None:
         super()._bind(inputs, outputs, masks)
         self._refuse_batch(outputs.shape)
 
@@ -90,7 +87,9 @@ class NoopResetEnv(Transform):
                 "Append it to each environment inside the batch."
             )
 
-    def _reset_around(self, inner: Callable[..., Any], tensordict: Any, kwargs: Any) -> Any:
+    def _reset_around(
+        self, inner: Reset, tensordict: TensorDictBase | None, kwargs: dict[str, object]
+    ) -> TensorDictBase:
         parent = self.parent
         for _ in range(ATTEMPTS):
             state = inner(tensordict, kwargs)

@@ -1,7 +1,7 @@
 """From strings to token ids, and back."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,8 +12,8 @@ from torchrl_modules_ref._core.checks import check_positive_int
 from torchrl_modules_ref._core.compat.entries import from_objects, is_nested, objects
 from torchrl_modules_ref._core.extras import import_extra
 from torchrl_modules_ref._core.keys import key_path
-from torchrl_modules_ref.data import Categorical, Composite, Unbounded
-from torchrl_modules_ref.envs.transform import KeyList, Transform
+from torchrl_modules_ref.data import Categorical, Composite, TensorSpec, Unbounded
+from torchrl_modules_ref.envs.transform import KeyList, Masks, Reset, Transform
 
 
 class Tokenizer(Transform):
@@ -113,15 +113,21 @@ class Tokenizer(Transform):
             tensordict, self._present(tensordict) if self.missing_tolerance else pairs
         )
 
-    def _reset(self, tensordict: Any, tensordict_reset: TensorDictBase) -> TensorDictBase:
+    def _reset(
+        self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase
+    ) -> TensorDictBase:
         return self._write(tensordict_reset, self._present(tensordict_reset))
 
-    def _reset_around(self, inner: Callable[..., Any], tensordict: Any, kwargs: Any) -> Any:
+    def _reset_around(
+        self, inner: Reset, tensordict: TensorDictBase | None, kwargs: dict[str, object]
+    ) -> TensorDictBase:
         if self.call_before_reset and tensordict is not None:
             tensordict = self._write(tensordict.copy(), self._present(tensordict))
         return super()._reset_around(inner, tensordict, kwargs)
 
-    def _write(self, tensordict: TensorDictBase, pairs: Any) -> TensorDictBase:
+    def _write(
+        self, tensordict: TensorDictBase, pairs: Iterable[tuple[NestedKey, NestedKey]]
+    ) -> TensorDictBase:
         results = {}
         for source, target in pairs:
             results[target], mask = self._encoded(source, self._get(tensordict, source))
@@ -189,13 +195,13 @@ class Tokenizer(Transform):
         shared = sum(list(key_path(other)[:-1]) == group for other in self.out_keys) > 1
         return (*group, f"{name}_attention_mask" if shared else "attention_mask")
 
-    def _bind(self, inputs: Composite, outputs: Composite, masks: Any) -> None:
+    def _bind(self, inputs: Composite, outputs: Composite, masks: Masks) -> None:
         super()._bind(inputs, outputs, masks)
         if not self.missing_tolerance:
             self._specs_at(outputs, self.in_keys)
             self._specs_at(inputs, self.in_keys_inv)
 
-    def _transform_spec(self, spec: Any) -> Any:
+    def _transform_spec(self, spec: TensorSpec) -> TensorSpec:
         if self.max_length is None or not self.padding:
             raise ValueError("Specs have fixed shapes: give this Tokenizer max_length and padding.")
         shape = (*spec.shape, self.max_length)

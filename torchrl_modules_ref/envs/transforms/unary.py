@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tensordict import NestedKey
+from tensordict import NestedKey, TensorDictBase
 from tensordict.utils import is_non_tensor
 
 from torchrl_modules_ref.data import Composite, TensorSpec
@@ -124,10 +124,10 @@ class ReduceTransform(Joining):
         self.fn, self.use_raw_nontensor = _checked(fn), use_raw_nontensor
         self.output_spec = check_output_spec(output_spec)
 
-    def _join(self, values: Sequence[Any], tensordict: Any) -> Any:
+    def _join(self, values: Sequence[Any], tensordict: TensorDictBase) -> Any:
         return self.fn(*(_unwrapped(value, self.use_raw_nontensor) for value in values))
 
-    def _join_specs(self, specs: Sequence[Any]) -> Any:
+    def _join_specs(self, specs: Sequence[TensorSpec]) -> TensorSpec:
         return result_spec(self, self.out_keys[0], lambda *values: self._join(values, None), specs)
 
 
