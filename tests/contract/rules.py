@@ -90,7 +90,15 @@ def _of_text(docstring, obj):
     if documented_arguments(docstring) != actual_arguments(obj):
         yield f"arguments differ: {documented_arguments(docstring)} and {actual_arguments(obj)}"
     ours = inspect.isclass(obj) and obj.__module__.startswith(("torchrl_modules_ref", "tests"))
-    for name, method in vars(obj).items() if ours else ():
+    bases = (
+        [x for x in obj.__mro__ if x.__module__.startswith("torchrl_modules_ref")] if ours else []
+    )
+    members = (
+        {name: x for cls in (*reversed(bases), obj) for name, x in vars(cls).items()}
+        if ours
+        else {}
+    )
+    for name, method in members.items():
         if inspect.isfunction(method) and not name.startswith("_"):
             text = inspect.getdoc(getattr(obj, name)) or ""
             if not text:
