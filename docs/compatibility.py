@@ -19,7 +19,7 @@ def compatibility_tables(file):
     for module in _examples.modules():
         part = module.__name__.removeprefix(f"{PACKAGE}.")
         here = sorted(set(getattr(module, "__all__", ())) - set(table["own"]), key=str.lower)
-        if here and part not in ("bench", *table["mirrors"]):
+        if here and part not in (*table["own_paths"], *table["mirrors"]):
             absent = table["absent"].get(part, "").split()
             parts.append(
                 f'<details class="names"><summary><code>{part}</code>: {len(here)} here, '

@@ -18,10 +18,10 @@ from torchrl_modules_ref.bench.reporting.comparison import compare
 
 # For each slowed row: the file and the function.
 PLANTED = {
-    "values: TD(λ) 300×500": ("objectives/value/functional.py", "td_lambda_return_estimate"),
+    "values: TD(λ) 300×500": ("functional/returns.py", "td_lambda_return_estimate"),
     "values: TD(1) 300×500": None,  # it calls TD(λ)
     "hashing: SipHash, 10,000×16 floats": ("data/hashing/siphash.py", "SipHash.forward"),
-    "losses: SAC shared, eager, forward": ("objectives/sac.py", "SACLoss.forward"),
+    "losses: SAC shared, eager, forward": ("objectives/sac/continuous.py", "SACLoss.forward"),
     "policies: Distributional Q-values, batch 1": (
         "modules/policies/distributional.py",
         "DistributionalQValueActor.forward",

@@ -7,7 +7,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from torchrl_modules_ref import modules as m
-from torchrl_modules_ref.objectives._copies import fresh_copy, frozen_copies
+from torchrl_modules_ref.objectives.toolkit import Network
 
 OWN = {"centralized": False, "share_params": False}
 NORM = {"norm_class": nn.LayerNorm, "norm_kwargs": {"normalized_shape": 32}}
@@ -41,7 +41,7 @@ def test_each_agent_starts_like_a_network_of_its_own(how, width):
     if how == "reset":
         net.reset_parameters()
     elif how != "built":
-        net = fresh_copy(net, set())
+        net = Network(net, count=2).modules[1]
     assert net(x).equal(original(x) if before is None else before) == (how == "built")
     for layer, bound in (net.params[0], 0.5), (net.params[2], 0.1):
         for stack in layer.parameters():
@@ -53,7 +53,8 @@ def test_each_agent_starts_like_a_network_of_its_own(how, width):
 @pytest.mark.parametrize("width", [3, None])
 def test_a_target_copy_and_an_early_optimizer(width):
     net, x = m.MultiAgentMLP(width, 2, 4, depth=1, **OWN), torch.randn(5, 4, 3)
-    optimizer, (target,) = torch.optim.SGD(net.parameters(), 0.1), frozen_copies([net])
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    (target,) = Network(net, target=True).target.modules
     frozen = target(x)
     assert_close(frozen, net(x))
     net(x).sum().backward()

@@ -6,7 +6,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from torchrl_modules_ref import modules as m
-from torchrl_modules_ref.objectives._copies import fresh_copy
+from torchrl_modules_ref.objectives.toolkit import Network
 
 
 @pytest.mark.parametrize("batch", [(), (1,), (2, 3), (2, 0)])
@@ -36,7 +36,7 @@ def test_the_atari_network_has_the_papers_size():
 def test_ddpg_starts_near_zero_also_when_lazy_or_copied(cells):
     actor = m.DdpgMlpActor(50, {"num_cells": cells})
     actor(torch.ones(3))
-    copy = fresh_copy(actor, set())
+    copy = Network(actor, count=2).modules[1]
     assert not copy.mlp[-1].weight.equal(actor.mlp[-1].weight)
     for parameter in (*actor.mlp[-1].parameters(), *copy.mlp[-1].parameters()):
         assert 2e-3 < parameter.abs().max() <= 3e-3

@@ -63,3 +63,8 @@ class Networks:
 
 def continuous_steps(*batch):
     return random_steps(*batch).set("action", torch.rand(*batch, 2) * 1.8 - 0.9)
+
+
+def trunk_of(loss):
+    """Returns the layer that the networks of `Networks(..., trunk=True)` share."""
+    return next(layer for layer in loss.actor_network.modules() if isinstance(layer, nn.Linear))

@@ -95,7 +95,7 @@ def test_list_of_members_is_used_as_given():
     members = [critic(), critic()]
     loss = pickle.loads(pickle.dumps(copy.deepcopy(Own(members))))
     close(loss.value_network_params[1]["module", "0", "weight"], members[1].module[0].weight)
-    with pytest.raises(ValueError, match="expand_dim=3, but 2"):
+    with pytest.raises(ValueError, match="3 members, but 2"):
         Own(members, expand_dim=3)
 
 
@@ -131,6 +131,7 @@ def test_state_loads_whether_or_not_the_estimator_was_made():
     assert fresh.value_estimator.gamma == used.value_estimator.gamma == 0.5
 
 
+@pytest.mark.slow
 def test_scheduling_a_coefficient_does_not_recompile():
     class Scaled(LossModule):
         def forward(self, data):

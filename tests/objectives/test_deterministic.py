@@ -156,7 +156,7 @@ def renamed_action():
         (lambda: TD3.build(action_spec=Bounded(0, 1, (3, 1, 2))), ValueError, "one environment"),
         (lambda: TD3.build(noise_clip=-1), ValueError, "noise_clip must be at least 0"),
         (lambda: TD3BC.build(alpha=torch.nan), ValueError, "alpha must be at least 0"),
-        (renamed_action, KeyError, "actor writes .'action'., not 'observation'"),
+        (renamed_action, KeyError, "to write 'observation', but it writes .'action'."),
         (lambda: DDPGLoss(nn.Linear(3, 2), None), TypeError, "Wrap it in an Actor"),
         (lambda: DDPGLoss(Actor(abs), [ValueOperator(abs)]), TypeError, "one value_network"),
         (lambda: DDPGLoss(Actor(abs), ValueOperator(abs)), ValueError, "Add the action"),
@@ -168,7 +168,7 @@ def renamed_action():
         (
             lambda: TD3BCLoss(Actor(nn.Linear(3, 1)), ValueOperator(abs), bounds=(0, 1)).actor_loss,
             KeyError,
-            "needs the key 'state_action_value'",
+            "to write 'state_action_value'",
         ),
     ],
 )

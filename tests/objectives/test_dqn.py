@@ -132,6 +132,7 @@ def test_a_copy_trains_exactly_like_the_original(how):
 
 
 @pytest.mark.parametrize("estimator", [ValueEstimators.TD0, ValueEstimators.TDLambda])
+@pytest.mark.slow
 def test_compiles_whole(estimator):
     torch.compiler.reset()
     loss, data = dqn(double_dqn=True).make_value_estimator(estimator), random_steps(2, 5)

@@ -236,6 +236,7 @@ def test_bad_options(name, option, value):
         CASES[name].build(**{option: value})
 
 
+@pytest.mark.slow
 def test_the_recurrent_model_compiles_whole(monkeypatch):
     # Compiled code drops the prior's unused draw, which would shift the random stream.
     monkeypatch.setattr(torch, "randn_like", lambda x: (50 * x.detach().mean() + x.detach()).sin())

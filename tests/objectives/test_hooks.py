@@ -108,6 +108,7 @@ def test_another_thread_keeps_exploring():
     assert seen == [INSIDE]
 
 
+@pytest.mark.slow
 def test_many_loss_classes_compile_in_one_program():
     for i in range(12):
         namespace = {"LossModule": LossModule}

@@ -15,9 +15,8 @@ from tests.objectives.cases import call, gathered, gradients, total
 from tests.objectives.networks import FixedNoise, Networks, continuous_steps
 from tests.parity.packages import OURS as p
 from tests.steps import assert_same, random_steps
-from torchrl_modules_ref.objectives import redq
-from torchrl_modules_ref.objectives._evaluation import evaluate
-from torchrl_modules_ref.objectives.tqc import pairwise_means
+from torchrl_modules_ref.functional import quantile_huber_loss
+from torchrl_modules_ref.objectives.toolkit import network
 
 CASES = gathered()
 CONTINUOUS = {
@@ -61,7 +60,7 @@ def train(loss, steps, updates=150, lr=0.1):
     loss.make_value_estimator(gamma=0.5)
     optimizer = torch.optim.Adam(loss.parameters(), lr, betas=(0.6, 0.99))
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.02, updates)
-    updater = p.SoftUpdate(loss, tau=0.5) if loss._target_pairs() else None
+    updater = p.SoftUpdate(loss, tau=0.5) if loss._targets() else None
     for _ in range(updates):
         optimizer.zero_grad()
         total(loss(steps)).backward()
@@ -281,9 +280,9 @@ def test_masked_actions_count_as_if_they_did_not_exist():
 def test_discrete_sac_runs_each_critic_once_and_its_parts_work_alone():
     case, calls = CASES["DiscreteSACLoss"], []
     loss, steps = case.build(), case.steps(5)
-    loss.qvalue_network.module.register_forward_hook(lambda *_: calls.append(1))
+    loss.qvalue_network.module.register_forward_hook(lambda layer, *_: calls.append(id(layer)))
     out = loss(steps)
-    assert len(calls) == 1
+    assert len(calls) == len(set(calls)) == 4  # two critics, and their targets
     assert_close(loss.actor_loss(steps)[0], out["loss_actor"])
     assert_close(loss.qvalue_loss(steps)[0], out["loss_qvalue"])
 
@@ -307,22 +306,31 @@ def test_redq_runs_only_the_drawn_targets_and_draws_every_pair():
     assert sorted(map(len, pairs)) == [2] * 6
 
 
-@pytest.mark.parametrize(("listed", "runs"), [(False, 2), (True, 4)])
-@pytest.mark.parametrize("delayed", [False, True])
-def test_redq_in_a_graph_picks_the_same_targets(monkeypatch, listed, runs, delayed):
-    def critic():
-        return p.ValueOperator(torch.nn.Linear(2, 1), ["action"])
+@pytest.mark.parametrize(
+    ("kind", "delayed", "runs"),
+    [("copies", True, 2), ("copies", False, 4), ("listed", True, 4), ("closure", True, 4)],
+)
+def test_redq_in_a_graph_picks_the_same_targets(monkeypatch, kind, delayed, runs):
+    class Counted(nn.Linear):
+        def __init__(self):
+            super().__init__(2, 1)
+            weight = self.weight
+            self.more = (lambda: weight.sum()) if kind == "closure" else int
 
-    critics = [critic() for _ in range(4)] if listed else critic()
+        def forward(self, action):
+            calls.append(torch.is_grad_enabled())
+            return super().forward(action) + self.more()
+
+    critics = [p.ValueOperator(Counted(), ["action"]) for _ in range(4)]
+    critics = critics if kind == "listed" else critics[0]
     loss = p.REDQLoss(Networks(p).gaussian(), critics, num_qvalue_nets=4, delay_qvalue=delayed)
     steps, values, calls = continuous_steps(3), {}, []
-    monkeypatch.setattr(redq, "evaluate", lambda *a, **k: calls.append(1) or evaluate(*a, **k))
     for in_graph in (False, True):
-        monkeypatch.setattr(redq, "is_traced", lambda in_graph=in_graph: in_graph)
+        monkeypatch.setattr(network, "is_traced", lambda in_graph=in_graph: in_graph)
         torch.manual_seed(0), calls.clear()
         values[in_graph] = torch.stack([loss(steps)["next.state_value"] for _ in range(8)])
     assert_close(values[True], values[False])
-    assert len(calls) == 8 * runs
+    assert calls.count(False) == 8 * runs
 
 
 def test_redq_discounts_by_steps_and_tunes_alpha_on_the_current_states():
@@ -342,7 +350,7 @@ def test_crossq_normalises_one_joint_batch_and_leaves_the_mode_as_it_was(trainin
     norm = loss.qvalue_network.module[1][0]
     norm.register_forward_hook(lambda layer, x, _: seen.append((len(x[0]), layer.training)))
     loss(steps := continuous_steps(5))
-    assert seen == [(10, training), (5, False)]
+    assert seen == [(10, training)] * 2 + [(5, False)] * 2
     assert norm.num_batches_tracked == training
     with pytest.raises(KeyError):
         loss.actor_loss(steps.exclude("observation"))
@@ -357,7 +365,7 @@ def test_running_sums_equal_the_table_of_pairs(offset, spread):
     u = atoms[:, None, None].double() - quantiles[..., None]
     weight = ((torch.arange(25)[:, None] + 0.5) / 25 - (u < 0).double()).abs()
     expected = (weight * nn.functional.huber_loss(u, 0 * u, reduction="none")).mean(-1).float()
-    losses, errors = pairwise_means(quantiles, atoms)
+    losses, errors = (x.movedim(0, 1) for x in quantile_huber_loss(quantiles.movedim(1, 0), atoms))
     assert_close(
         (losses, errors), (expected, u.abs().mean(-1).float()), rtol=1e-4, atol=1e-4 * spread
     )

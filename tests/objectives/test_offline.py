@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from tests.objectives.cases import call, gathered, gradients, total
 from tests.objectives.cases.offline import CASES
-from tests.objectives.networks import FixedNoise, Networks, continuous_steps
+from tests.objectives.networks import FixedNoise, Networks, continuous_steps, trunk_of
 from tests.parity.packages import OURS as P
 from tests.steps import assert_same, random_steps
 
@@ -24,8 +24,14 @@ def _seeded():
 
 
 def spy(module):
-    calls = []
-    module.register_forward_hook(lambda _, inputs, out: calls.append(inputs))
+    """Records the inputs of each call that runs on this module's weights."""
+
+    def is_live(layer):
+        return [x.data_ptr() for x in layer.parameters()] == addresses
+
+    calls, addresses = [], [x.data_ptr() for x in module.parameters()]
+    # The module's twins take its hooks over.
+    module.register_forward_hook(lambda layer, x, _: calls.append(x) if is_live(layer) else None)
     return calls
 
 
@@ -284,7 +290,7 @@ def test_bad_data_and_networks_are_named():
 def test_only_the_actors_terms_train_cqls_shared_trunk():
     case = gathered()["CQLLoss"]
     loss = case.build(trunk=True)
-    out, weight = loss(case.steps(4, 6)), loss._trunks[0].module.weight
+    out, weight = loss(case.steps(4, 6)), trunk_of(loss).weight
     reached = {
         term: torch.autograd.grad(out[term], weight, allow_unused=True, retain_graph=True)[0]
         is not None

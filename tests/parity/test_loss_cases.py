@@ -1,6 +1,7 @@
 """Loss by loss: from TorchRL's state dict, ours gives the same terms, priorities and gradients."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -27,11 +28,11 @@ def as_ours(theirs, found, ours):
     weights = dict(theirs.named_parameters())
     state = {key: found.get(key, torch.zeros_like(weight)) for key, weight in weights.items()}
     twin = copy.deepcopy(ours)
-    twin._check_shared_weights = lambda *args: None
     for weight in twin.parameters():
         weight.data.zero_()
     kept = {key: x for key, x in state.items() if x.any()}
-    twin.load_state_dict(kept, strict=False)
+    with mock.patch("torchrl_modules_ref.objectives._state.check_shared_weights"):
+        twin.load_state_dict(kept, strict=False)
     return {name: weight.data for name, weight in twin.named_parameters()}
 
 

@@ -5,6 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from tests.objectives.cases import call, gathered, gradients, total
+from tests.objectives.networks import trunk_of
 from tests.parity.packages import THEIRS, TOLERANCE
 
 CASES = gathered()
@@ -31,6 +32,6 @@ def test_its_gradient_is_the_sum_over_torchrls_copies(name):
     found = gradients(total(expected), theirs)
     for kind, key in trunk.items():
         (gradient,) = torch.autograd.grad(
-            total(out), getattr(ours._trunks[0].module, kind), retain_graph=True
+            total(out), getattr(trunk_of(ours), kind), retain_graph=True
         )
         assert_close(gradient, found[key] + found[TRUNK + kind].sum(0), **TOLERANCE)

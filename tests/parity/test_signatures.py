@@ -12,9 +12,10 @@ from tests.contract.rules import public_names
 
 TABLE = tomllib.loads((Path(__file__).parents[2] / "docs" / "differences.toml").read_text())
 PUBLIC = {
-    name: (obj, paths)
+    name: (obj, shared)
     for name, (obj, paths) in public_names().items()
-    if not paths[0].startswith("torchrl_modules_ref.bench") and name not in TABLE["own"]
+    if (shared := [path for path in paths if path.partition(".")[2] not in TABLE["own_paths"]])
+    and name not in TABLE["own"]
 }
 
 

@@ -1,20 +1,15 @@
 """Checks of arguments and tensordict entries, with errors that name the cause and the fix."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
 from tensordict import NestedKey, TensorDictBase
-from tensordict.base import _is_leaf_nontensor
-from torch import Tensor
+from torch import Tensor, nn
 
-from torchrl_modules_ref._core.compat.entries import look_up
+from torchrl_modules_ref._core.compat.entries import leaf_keys, look_up
+from torchrl_modules_ref._core.compat.modules import layout_version
 from torchrl_modules_ref._core.compat.tracing import is_readable
-
-
-def leaf_keys(tensordict: TensorDictBase) -> list[NestedKey]:
-    """Lists the entries that are not nested tensordicts, strings included."""
-    return list(tensordict.keys(True, True, is_leaf=_is_leaf_nontensor))
 
 
 def require(
@@ -35,12 +30,35 @@ def require(
 
 
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:
+    """Refuses an argument that is not one of some choices.
+
+    Args:
+        name: The argument's name, for the error.
+        value: Its value.
+        choices: The values that it may have.
+
+    Examples:
+        >>> from torchrl_modules_ref.objectives.toolkit import check_choice
+        >>> check_choice("reduction", "avg", ["mean", "sum"])
+        Traceback (most recent call last):
+        ValueError: reduction must be one of ['mean', 'sum'], got 'avg'.
+    """
     if value not in choices:
         raise ValueError(f"{name} must be one of {list(choices)}, got {value!r}.")
 
 
-def check_positive_int(name: str, value: Any) -> int:
-    """Returns ``value`` as an ``int``. Whole floats pass, because people write ``1e6``."""
+def check_positive_int(name: str, value: object) -> int:
+    """Returns an argument as an ``int``, and refuses one that is not a positive whole number.
+
+    Args:
+        name: The argument's name, for the error.
+        value: Its value. Whole floats pass, because people write ``1e6``.
+
+    Examples:
+        >>> from torchrl_modules_ref.objectives.toolkit import check_positive_int
+        >>> check_positive_int("samples", 1e3)
+        1000
+    """
     if not (isinstance(value, Real) and float(value) >= 1 and float(value).is_integer()):
         raise ValueError(f"{name} must be a positive integer, got {value!r}.")
     return int(float(value))
@@ -60,21 +78,40 @@ def check_unit_interval(name: str, value: float | Tensor) -> None:
             raise ValueError(f"{name} must lie in [0, 1], got {extreme}.")
 
 
-def check_same_shape(name: object, tensor: Tensor, other_name: object, other: Tensor) -> None:
-    if tensor.shape != other.shape:
+def check_same_shape(
+    name: object, tensor: Tensor, other_name: object, other: Tensor | Sequence[int]
+) -> None:
+    """Refuses a tensor whose shape is not that of another, so that nothing broadcasts.
+
+    Args:
+        name: The tensor's key or name, for the error.
+        tensor: The tensor.
+        other_name: That of the other.
+        other: The other, or just its shape.
+
+    Examples:
+        >>> import torch
+        >>> from torchrl_modules_ref.objectives.toolkit import check_same_shape
+        >>> check_same_shape("advantage", torch.ones(4, 1), "log_prob", torch.ones(4))
+        Traceback (most recent call last):
+        ValueError: 'advantage' has shape [4, 1], but 'log_prob' has shape [4]. ...
+    """
+    shape = other.shape if isinstance(other, Tensor) else tuple(other)
+    if tensor.shape != shape:
         raise ValueError(
-            f"{name!r} has shape {list(tensor.shape)}, but {other_name!r} has shape "
-            f"{list(other.shape)}. Broadcasting them could give a wrong answer: give both the "
-            "same shape, which is usually the batch shape and a last dimension of 1."
+            f"{name!r} has shape {list(tensor.shape)}, but {other_name!r} has shape {list(shape)}. "
+            "Broadcasting them could give a wrong answer. Give each step, or each agent's, one value, "
+            "one reward, and one log-probability for a whole action, as IndependentNormal does. In a "
+            "tensordict, a value and a reward end in a dimension of 1."
         )
 
 
-def check_layout_version(module: Any, metadata: dict[str, Any]) -> None:
+def check_layout_version(module: nn.Module, metadata: dict[str, Any]) -> None:
     """Refuses a state dict that a later release wrote in a layout that this one does not know."""
-    if metadata.get("version", 1) > module._version:
+    if metadata.get("version", 1) > layout_version(module):
         raise RuntimeError(
             f"The state of {type(module).__name__} has layout version {metadata['version']}, and this "
-            f"release reads up to {module._version}. Upgrade torchrl_modules_ref."
+            f"release reads up to {layout_version(module)}. Upgrade torchrl_modules_ref."
         )
 
 

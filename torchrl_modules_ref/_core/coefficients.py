@@ -1,11 +1,24 @@
 """Coefficients as buffers that a cast of their module does not round."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
+
+from torchrl_modules_ref._core.compat.modules import buffer_slots
+from torchrl_modules_ref._core.keys import Key
+
+if TYPE_CHECKING:
+    # mypy sees nothing of tensordict, and would let any attribute of a subclass pass.
+    class TensorDictModuleBase(torch.nn.Module):
+        out_keys: list[Key]
+        out_keys_source: list[Key]
+
+        @staticmethod
+        def is_tdmodule_compatible(module: object) -> bool: ...
+else:
+    from tensordict.nn import TensorDictModuleBase
 
 
 class ModuleWithCoefficients(TensorDictModuleBase):
@@ -35,12 +48,12 @@ class ModuleWithCoefficients(TensorDictModuleBase):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._coefficients and isinstance(value, int | float):
-            self._buffers[name].fill_(value)
+            buffer_slots(self)[name].fill_(value)
         else:
             super().__setattr__(name, value)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        exact = {id(self._buffers[name]) for name in self._coefficients}
+        exact = {id(buffer_slots(self)[name]) for name in self._coefficients}
 
         def move(tensor: Tensor) -> Tensor:
             if id(tensor) not in exact:

@@ -1,12 +1,16 @@
 """Tensordict keys: lists of them, and the named sets that ``set_keys`` changes."""
 
-from collections.abc import Iterable
-from typing import Any
+import copy
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias, TypeVar
 
-from tensordict import NestedKey, unravel_key
+from tensordict import unravel_key
+
+Key: TypeAlias = str | tuple[str, ...]
+Roles = TypeVar("Roles")
 
 
-def as_key(key: Any, name: str = "A key") -> NestedKey:
+def as_key(key: Any, name: str = "A key") -> Key:
     """Checks a key, and flattens it: ``("a", ("b",))`` is ``("a", "b")``, ``("a",)`` is ``"a"``."""
     flat = unravel_key(key) if _is_key(key) else None
     if not flat:
@@ -18,7 +22,7 @@ def _is_key(key: object) -> bool:
     return isinstance(key, str) or (isinstance(key, tuple) and all(map(_is_key, key)))
 
 
-def as_keys(keys: NestedKey | Iterable[NestedKey] | None, name: str = "keys") -> list[NestedKey]:
+def as_keys(keys: Key | Iterable[Key] | None, name: str = "keys") -> list[Key]:
     """Makes a list of keys. A lone string or tuple is one key."""
     if keys is None:
         return []
@@ -28,51 +32,40 @@ def as_keys(keys: NestedKey | Iterable[NestedKey] | None, name: str = "keys") ->
     ]
 
 
-def key_path(key: NestedKey) -> tuple[str, ...]:
+def key_path(key: Key) -> tuple[str, ...]:
     return (key,) if isinstance(key, str) else key
 
 
-def next_key(key: NestedKey) -> tuple[str, ...]:
+def next_key(key: Key) -> tuple[str, ...]:
+    """Returns the key of an entry under ``"next"``.
+
+    Args:
+        key: Its key there.
+
+    Examples:
+        >>> from torchrl_modules_ref.objectives.toolkit import next_key
+        >>> next_key(("agents", "reward"))
+        ('next', 'agents', 'reward')
+    """
     return ("next", *key_path(key))
 
 
-class Keys:
-    """The keys that a loss or an estimator uses, as attributes named after their roles."""
-
-    def __init__(self, **keys: NestedKey | None) -> None:
-        self.__dict__.update(keys)
-
-    def __getattr__(self, role: str) -> Any:
-        raise AttributeError(f"There is no key {role!r}. The keys are {list(self.__dict__)}.")
-
-    def __call__(self, **changes: NestedKey | None) -> "Keys":
-        """Returns a copy with some keys changed or added."""
-        return Keys(**{**vars(self), **changes})
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Keys) and vars(self) == vars(other)
-
-    def __repr__(self) -> str:
-        return f"Keys({', '.join(f'{role}={key!r}' for role, key in vars(self).items())})"
+def flat_keys(*groups: Key | list[Key] | None) -> list[Key]:
+    """Joins keys and lists of keys into one list without repeats."""
+    lists = [group if isinstance(group, list) else [group] for group in groups]
+    return list(dict.fromkeys(key for keys in lists for key in keys if key is not None))
 
 
-def renamed(keys: Keys, defaults: Keys, changes: dict[str, Any], owner: object) -> Keys:
-    """Applies the arguments of ``set_keys``, all or none. ``None`` restores a default."""
-    for role in changes:
+def renamed(keys: Roles, defaults: Roles, changes: Mapping[str, object], owner: object) -> Roles:
+    """Applies the arguments of ``set_keys`` to a copy of a dataclass. ``None`` restores a default."""
+    keys = copy.copy(keys)
+    for role, key in changes.items():
         if role not in vars(defaults):
             raise ValueError(
                 f"{type(owner).__name__} has no key {role!r}. Its keys are {list(vars(defaults))}."
             )
-    return keys(
-        **{
-            role: getattr(defaults, role)
-            if key is None
-            else as_keys(key, role)
-            if isinstance(key, list)
-            else as_key(key, role)
-            for role, key in changes.items()
-        }
-    )
-
-
-STEP_KEYS = Keys(reward="reward", done="done", terminated="terminated")
+        if key is None:
+            vars(keys)[role] = getattr(defaults, role)
+        else:
+            vars(keys)[role] = as_keys(key, role) if isinstance(key, list) else as_key(key, role)
+    return keys

@@ -1,9 +1,12 @@
 """The ambient modes that change what a module does: exploration, recurrence, being in a loss."""
 
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from tensordict.nn import InteractionType, interaction_type, set_interaction_type
+
+from torchrl_modules_ref._core.compat.recomputation import pass_checkpointed_functions_through
 
 # The very same enum, because tensordict's probabilistic modules compare its members by identity.
 ExplorationType = InteractionType
@@ -64,8 +67,8 @@ class _ThreadModes(threading.local):
         # A loss feeds networks padding and terminal states, and must not wait for the device,
         # so modules skip their checks of tensor values while this is set.
         self.in_loss = False
-        # What shared trunks have computed in the outermost block of that kind.
-        self.trunk_outputs: Any = None
+        # The loss whose method is running.
+        self.loss: object = None
 
 
 thread_modes = _ThreadModes()
@@ -74,11 +77,35 @@ thread_modes = _ThreadModes()
 class replaying:
     """A block in which networks go over stored data: whole sequences, no checks of values."""
 
+    def __init__(self, loss: object = None) -> None:
+        self.loss = loss
+
     def __enter__(self) -> None:
         modes = thread_modes
-        self.previous = modes.recurrent, modes.in_loss, modes.trunk_outputs
-        modes.trunk_outputs = modes.trunk_outputs if modes.in_loss else []
+        self.previous = modes.recurrent, modes.in_loss, modes.loss
         modes.recurrent = modes.in_loss = True
+        modes.loss = modes.loss if self.loss is None else self.loss
 
     def __exit__(self, *exception: object) -> None:
-        thread_modes.recurrent, thread_modes.in_loss, thread_modes.trunk_outputs = self.previous
+        thread_modes.recurrent, thread_modes.in_loss, thread_modes.loss = self.previous
+
+
+def _in_these_modes(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a function that runs in the modes of this moment, whenever and wherever it is called."""
+    modes, exploration = dict(vars(thread_modes)), interaction_type()
+    if not thread_modes.in_loss and thread_modes.recurrent is None:
+        return function
+
+    def bound(*args: Any, **kwargs: Any) -> Any:
+        previous = dict(vars(thread_modes))
+        vars(thread_modes).update(modes)
+        try:
+            with set_interaction_type(exploration, thread_local=True):
+                return function(*args, **kwargs)
+        finally:
+            vars(thread_modes).update(previous)
+
+    return bound
+
+
+pass_checkpointed_functions_through(_in_these_modes)

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from tensordict import NestedKey, TensorDictBase
 
-from torchrl_modules_ref._core.compat.children import child
+from torchrl_modules_ref._core.compat.modules import child_slots
 from torchrl_modules_ref.data import Composite, TensorSpec
 from torchrl_modules_ref.data.specs.base import Device
 from torchrl_modules_ref.envs.checking import check_env_specs
@@ -212,7 +212,7 @@ class TransformedEnv(EnvBase):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "transform":
             value = as_transform(value)
-            previous: Transform | None = child(self, name)
+            previous: Transform | None = child_slots(self).get(name)
             if value is not previous:
                 value._attach(self)
                 if previous is not None and previous.container is self:
@@ -233,7 +233,7 @@ class TransformedEnv(EnvBase):
         return Upstream(self, transform)
 
     def _specs(self) -> tuple[Composite, Composite]:
-        base: EnvBase = child(self, "base_env")
+        base: EnvBase = child_slots(self)["base_env"]
         if base._layout() is not self._derived_from:
             self._derive(base)
         return self._inputs, self._outputs

@@ -1,33 +1,33 @@
 """Losses, and the updaters of their target networks."""
 
-from torchrl_modules_ref.objectives._reduction import distance_loss
+from torchrl_modules_ref.functional import distance_loss
 from torchrl_modules_ref.objectives.a2c import A2CLoss
 from torchrl_modules_ref.objectives.bc import BCLoss
 from torchrl_modules_ref.objectives.common import LossModule
-from torchrl_modules_ref.objectives.cql import CQLLoss
+from torchrl_modules_ref.objectives.cql import CQLLoss, DiscreteCQLLoss
 from torchrl_modules_ref.objectives.crossq import CrossQLoss
 from torchrl_modules_ref.objectives.ddpg import DDPGLoss
 from torchrl_modules_ref.objectives.decision_transformer import DTLoss, OnlineDTLoss
-from torchrl_modules_ref.objectives.discrete_cql import DiscreteCQLLoss
-from torchrl_modules_ref.objectives.discrete_sac import DiscreteSACLoss
-from torchrl_modules_ref.objectives.distributional_dqn import DistributionalDQNLoss
-from torchrl_modules_ref.objectives.dqn import DQNLoss
-from torchrl_modules_ref.objectives.dreamer import DreamerActorLoss, DreamerValueLoss
-from torchrl_modules_ref.objectives.dreamer_model import DreamerModelLoss
+from torchrl_modules_ref.objectives.dqn import DistributionalDQNLoss, DQNLoss
+from torchrl_modules_ref.objectives.dreamer import (
+    DreamerActorLoss,
+    DreamerModelLoss,
+    DreamerValueLoss,
+)
 from torchrl_modules_ref.objectives.gail import GAILLoss
 from torchrl_modules_ref.objectives.holding_out import hold_out_net, hold_out_params
 from torchrl_modules_ref.objectives.iql import DiscreteIQLLoss, IQLLoss
+from torchrl_modules_ref.objectives.multiagent import QMixerLoss
 from torchrl_modules_ref.objectives.optimizers import group_optimizers
-from torchrl_modules_ref.objectives.ppo import PPOLoss
-from torchrl_modules_ref.objectives.ppo_clip import ClipPPOLoss
-from torchrl_modules_ref.objectives.ppo_penalty import KLPENPPOLoss
-from torchrl_modules_ref.objectives.qmixer import QMixerLoss
+from torchrl_modules_ref.objectives.policy_gradient import PolicyGradientLoss
+from torchrl_modules_ref.objectives.ppo import ClipPPOLoss, KLPENPPOLoss, PPOLoss
 from torchrl_modules_ref.objectives.redq import REDQLoss
 from torchrl_modules_ref.objectives.reinforce import ReinforceLoss
-from torchrl_modules_ref.objectives.sac import SACLoss
+from torchrl_modules_ref.objectives.sac import DiscreteSACLoss, SACLoss
 from torchrl_modules_ref.objectives.targets import HardUpdate, SoftUpdate, TargetNetUpdater
 from torchrl_modules_ref.objectives.td3 import TD3Loss
 from torchrl_modules_ref.objectives.td3_bc import TD3BCLoss
+from torchrl_modules_ref.objectives.tempered import TemperedLoss
 from torchrl_modules_ref.objectives.tqc import TQCLoss
 from torchrl_modules_ref.objectives.value.choice import ValueEstimators, default_value_kwargs
 from torchrl_modules_ref.objectives.value.next_state import next_state_value
@@ -55,6 +55,7 @@ __all__ = [
     "LossModule",
     "OnlineDTLoss",
     "PPOLoss",
+    "PolicyGradientLoss",
     "QMixerLoss",
     "REDQLoss",
     "ReinforceLoss",
@@ -64,6 +65,7 @@ __all__ = [
     "TD3Loss",
     "TQCLoss",
     "TargetNetUpdater",
+    "TemperedLoss",
     "ValueEstimators",
     "default_value_kwargs",
     "distance_loss",

@@ -1,18 +1,18 @@
 """Advantage actor-critic."""
 
+import math
 from collections.abc import Mapping
-from typing import Any
 
-from tensordict import NestedKey, TensorDictBase
+from tensordict import TensorDictBase
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
-from torchrl_modules_ref.objectives._calls import takes_tensors
-from torchrl_modules_ref.objectives._likelihoods import entropy, heads, joint
-from torchrl_modules_ref.objectives._on_policy import PolicyGradient
-from torchrl_modules_ref.objectives.common import LossModule
+from torchrl_modules_ref.functional import policy_gradient_loss
+from torchrl_modules_ref.objectives.policy_gradient import PolicyGradientLoss
+from torchrl_modules_ref.objectives.toolkit import Key, Step, entropy, offer, takes_tensors
 
 
-class A2CLoss(PolicyGradient, LossModule):
+class A2CLoss(PolicyGradientLoss):
     r"""Advantage actor-critic (Mnih et al., 2016).
 
     .. math::
@@ -62,6 +62,8 @@ class A2CLoss(PolicyGradient, LossModule):
         (4.5, 4.5)
     """
 
+    critic_coeff: Tensor
+
     def __init__(
         self,
         actor_network: nn.Module | None = None,
@@ -69,7 +71,7 @@ class A2CLoss(PolicyGradient, LossModule):
         *,
         entropy_bonus: bool = True,
         samples_mc_entropy: int = 1,
-        entropy_coeff: float | Mapping[NestedKey, float] | None = None,
+        entropy_coeff: float | Mapping[Key, float] | None = None,
         critic_coeff: float | None = 1.0,
         loss_critic_type: str = "smooth_l1",
         separate_losses: bool = False,
@@ -77,15 +79,23 @@ class A2CLoss(PolicyGradient, LossModule):
         reduction: str | None = None,
         clip_value: float | None = None,
     ) -> None:
-        super().__init__()
-        self._add_actor(actor_network, reduction, loss_critic_type, delayed=False)
-        of_critic = self._add_critic(critic_network, separate_losses, clip_value)
-        of_entropy = self._add_entropy(entropy_bonus, samples_mc_entropy, entropy_coeff)
+        super().__init__(
+            actor_network,
+            critic_network,
+            loss_critic_type=loss_critic_type,
+            separate_losses=separate_losses,
+            reduction=reduction,
+            clip_value=clip_value,
+        )
+        if critic_network is None:
+            raise TypeError("A2CLoss needs a critic_network.")
+        of_entropy = self.add_entropy_bonus(entropy_bonus, samples_mc_entropy, entropy_coeff)
         if critic_coeff is None:
-            self.out_keys = ["loss_objective", *of_entropy]
+            self.declare_outputs(["loss_objective", *of_entropy])
         else:
-            self._add_coefficient("critic_coeff", critic_coeff)
-            self.out_keys = ["loss_objective", "loss_critic", *of_entropy, *of_critic]
+            self.register_coeff_buffer("critic_coeff", critic_coeff, within=(0, math.inf))
+            of_critic = ["value_clip_fraction"] * self.clips_value
+            self.declare_outputs(["loss_objective", "loss_critic", *of_entropy, *of_critic])
 
     @takes_tensors
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -112,19 +122,23 @@ class A2CLoss(PolicyGradient, LossModule):
             >>> out["loss_objective"], out["loss_entropy"]  # 2 (1 + 3) log 2, and -(0.5 + 0.1 * 3) log 2
             (tensor(5.5452), tensor(-0.5545))
         """
-        steps, policy, log_prob = self._scored(tensordict)
-        gain = self._advantage(steps, log_prob) * log_prob
-        terms = {"loss_objective": -self._reduce(gain, steps), **self._entropy_terms(policy, steps)}
-        if "critic_coeff" in self._coefficients:
-            terms.update(self._critic_terms("loss_critic", steps, *self.loss_critic(steps)))
-        return self._outputs(terms, steps)
+        step, policy, value = self.estimate(tensordict)
+        log_pi = self.log_pi(step, policy)
+        losses = policy_gradient_loss(log_pi, self.advantage(step, log_pi))
+        terms = {"loss_objective": step.reduce(losses)} | self.entropy_terms(step, policy)
+        if "loss_critic" in self.out_keys_source:
+            critic = offer(self.loss_critic, step.data, value=value)
+            terms |= self.critic_terms("loss_critic", step, *critic)
+        return self.pack(terms)
 
-    def loss_critic(self, tensordict: TensorDictBase) -> tuple[Tensor, Tensor | None]:
+    def loss_critic(
+        self, tensordict: TensorDictBase, *, value: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
         """Returns :math:`L_V` for each step, and the share of clipped values or ``None``."""
-        errors, fraction, _, _ = self._critic_errors(tensordict)
-        return self.critic_coeff * errors, fraction
+        errors, clip_fraction, _, _ = self.critic_errors(Step(self, tensordict), value)
+        return self.critic_coeff * errors, clip_fraction
 
-    def get_entropy_bonus(self, dist: Any) -> Tensor:
+    def get_entropy_bonus(self, dist: Distribution) -> Tensor:
         """Returns a distribution's entropy, with a last dimension of 1.
 
         Examples:
@@ -144,8 +158,8 @@ class A2CLoss(PolicyGradient, LossModule):
             >>> round(entropy.item(), 1), round(torch.autograd.grad(entropy, rate)[0].item(), 1)
             (1.9, 0.2)
         """
-        each = [entropy(head, self.samples_mc_entropy) for head in heads(dist).values()]
-        return joint(dist, each).unsqueeze(-1)
+        return entropy(dist, self.samples_mc_entropy).unsqueeze(-1)
 
-    def _entropy(self, head: Any) -> Tensor:
+    def head_entropy(self, head: Distribution) -> Tensor:
+        """Returns :meth:`get_entropy_bonus`, without its last dimension."""
         return self.get_entropy_bonus(head).squeeze(-1)

@@ -1,17 +1,22 @@
 """Behaviour cloning."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
-from tensordict import NestedKey, TensorDictBase
+from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from torchrl_modules_ref._core.checks import check_choice, check_same_shape, require
-from torchrl_modules_ref._core.keys import Keys, as_keys
-from torchrl_modules_ref.objectives._calls import takes_tensors
-from torchrl_modules_ref.objectives._evaluation import distribution
-from torchrl_modules_ref.objectives._imitation import log_likelihood, predicted
-from torchrl_modules_ref.objectives._reduction import DISTANCES, distance_loss, per_sample
+from torchrl_modules_ref.functional import action_value, cross_entropy, distance_loss
 from torchrl_modules_ref.objectives.common import LossModule
+from torchrl_modules_ref.objectives.toolkit import (
+    Key,
+    Step,
+    aligned,
+    check_choice,
+    check_same_shape,
+    log_prob,
+    takes_tensors,
+)
 
 
 class BCLoss(LossModule):
@@ -66,7 +71,13 @@ class BCLoss(LossModule):
         tensor(5.)
     """
 
-    default_keys = Keys(action="action", pad_mask=None)
+    @dataclass
+    class default_keys:
+        action: Key = "action"
+        pad_mask: Key | None = None
+
+    tensor_keys: default_keys
+    loss_function: str | Callable[[Tensor, Tensor], Tensor] | None  # type: ignore[assignment]
 
     def __init__(
         self,
@@ -76,22 +87,20 @@ class BCLoss(LossModule):
         reduction: str | None = None,
     ) -> None:
         super().__init__()
-        self._configure(reduction)
+        self.configure(reduction, use_prioritized_weights=False)
         if not callable(loss_function):
-            check_choice("loss_function", loss_function, [None, *DISTANCES, "mse", "cross_entropy"])
-        del self.loss_function  # so that a module can take its place
-        self.loss_function = "l2" if loss_function == "mse" else loss_function  # type: ignore[assignment]
-        self._add_network("actor_network", actor_network)
-        self._probabilistic = any(hasattr(m, "dist_keys") for m in actor_network.modules())
-        self._declare_outputs(["loss_bc"])
+            choices = [None, "l1", "l2", "smooth_l1", "mse", "cross_entropy"]
+            check_choice("loss_function", loss_function, choices)
+        self.loss_function = "l2" if loss_function == "mse" else loss_function
+        self.actor = self.add_network("actor_network", actor_network)
+        self.is_stochastic = bool(self.actor.distribution_keys)
+        self.declare_outputs(["loss_bc"])
 
     @property
-    def in_keys(self) -> list[NestedKey]:
+    def in_keys(self) -> list[Key]:
         """The keys that the loss reads."""
-        keys = self.tensor_keys
-        return list(
-            dict.fromkeys([*as_keys(keys.action), *self._inputs(), *as_keys(keys.pad_mask)])
-        )
+        padding = [] if self.tensor_keys.pad_mask is None else [self.tensor_keys.pad_mask]
+        return list(dict.fromkeys([*self.action_keys, *self.network_keys, *padding]))
 
     @takes_tensors
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -119,31 +128,23 @@ class BCLoss(LossModule):
             >>> loss(data)["loss_bc"]  # 4 log 2
             tensor(2.7726)
         """
-        return self._outputs(
-            {"loss_bc": self._reduce(self._errors(tensordict), tensordict)}, tensordict
-        )
+        step, key = Step(self, tensordict), self.tensor_keys.pad_mask
+        errors = self._errors(step)
+        real = None if key is None else ~aligned(key, step.read(key).bool(), errors, shared=True)
+        return self.pack({"loss_bc": step.reduce(errors, real)}, step)
 
-    def _errors(self, tensordict: TensorDictBase) -> Tensor:
-        key, actor, kind = self.tensor_keys.action, self.actor_network, self.loss_function
-        if self._probabilistic and kind in (None, "cross_entropy"):
-            return -log_likelihood(distribution(actor, tensordict, self), tensordict, key, self)
-        action = require(tensordict, key, self).detach()
-        output = predicted(actor, tensordict, key, self)
+    def _errors(self, step: Step) -> Tensor:
+        key, kind = self.tensor_keys.action, self.loss_function
+        if self.is_stochastic and kind in (None, "cross_entropy"):
+            return -log_prob(self.actor.policy(step), step)
+        action, output = step.action, self.actor.read(step)
         if callable(kind):
             return kind(output, action)
-        is_index = not action.is_floating_point()
-        if kind == "cross_entropy" or (kind is None and is_index):
-            log_probs, batch = output.log_softmax(-1), output.shape[:-1]
-            if is_index and action.shape in (batch, (*batch, 1)):
-                return -log_probs.gather(-1, action.long().reshape(*batch, 1)).squeeze(-1)
-            check_same_shape(key, action, "the actor's logits", output)
-            return -(log_probs.where(action != 0, 0) * action).sum(-1)  # a logit may be −inf
+        is_index, batch = not action.is_floating_point(), output.shape[:-1]
+        classifies = kind == "cross_entropy" or (kind is None and is_index)
+        if classifies and is_index and action.shape in (batch, (*batch, 1)):
+            return -action_value(output.log_softmax(-1), action)
         check_same_shape(key, action, "the actor's output", output)
+        if classifies:
+            return cross_entropy(output.log_softmax(-1), action)
         return distance_loss(output, action, kind or "l2")
-
-    def _mask(self, samples: Tensor, tensordict: TensorDictBase) -> Tensor | None:
-        mask, key = super()._mask(samples, tensordict), self.tensor_keys.pad_mask
-        if key is None:
-            return mask
-        real = ~per_sample(key, require(tensordict, key, self).bool(), samples)
-        return real if mask is None else mask & real

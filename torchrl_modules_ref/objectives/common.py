@@ -1,26 +1,31 @@
 """The base class of the losses."""
 
-import inspect
-from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar, Self
+import copy
+import functools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
-from tensordict import NestedKey, TensorDict, TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 
-from torchrl_modules_ref._core.checks import check_layout_version, check_positive_int
-from torchrl_modules_ref._core.keys import Keys, renamed
-from torchrl_modules_ref._core.modes import ExplorationType
-from torchrl_modules_ref.objectives._calls import hooked
-from torchrl_modules_ref.objectives._copies import (
-    EnsembleParams,
-    fill_lazy,
-    fresh_copy,
-    frozen_copies,
-)
-from torchrl_modules_ref.objectives._steps import StepMethods
-from torchrl_modules_ref.objectives._trunks import shared_trunks
+from torchrl_modules_ref._core.checks import check_choice, check_layout_version
+from torchrl_modules_ref._core.coefficients import ModuleWithCoefficients
+from torchrl_modules_ref._core.compat.entries import unbatched
+from torchrl_modules_ref._core.compat.modules import buffer_slots, child_slots, ignore_in_ddp
+from torchrl_modules_ref._core.keys import Key, flat_keys, next_key, renamed
+from torchrl_modules_ref._core.modes import ExplorationType, thread_modes
+from torchrl_modules_ref._core.twins.base import TwinOwner
+from torchrl_modules_ref._core.twins.kinds import Target
+from torchrl_modules_ref.functional.statistics import DISTANCES
+from torchrl_modules_ref.objectives import _registry, _state
+from torchrl_modules_ref.objectives._hooks import Hooking, call_hooked, is_hooked_name
+from torchrl_modules_ref.objectives._unattended import TargetWatch
+from torchrl_modules_ref.objectives.toolkit import Network, Networks, Step
+from torchrl_modules_ref.objectives.toolkit.keys import key_for
+from torchrl_modules_ref.objectives.toolkit.likelihoods import check_probabilistic
 from torchrl_modules_ref.objectives.value.base import ValueEstimatorBase
 from torchrl_modules_ref.objectives.value.choice import (
     ESTIMATORS,
@@ -29,22 +34,33 @@ from torchrl_modules_ref.objectives.value.choice import (
 )
 
 
-class LossModule(StepMethods):
+@dataclass
+class _NoKeys:
+    pass
+
+
+class LossModule(ModuleWithCoefficients, TwinOwner, metaclass=Hooking):
     """The base class of the losses: a tensordict goes in, and a tensordict of losses comes out.
 
-    A subclass's ``forward``, and its public methods named ``*_loss`` or ``loss_*``, run with
-    exploration off and recurrent mode on, in the calling thread only. Each definition is wrapped
-    once, when its class is made. :doc:`/guides/losses` shows how to write a subclass.
+    A subclass's ``forward`` and ``compute_target``, and its public methods named ``*_loss`` or
+    ``loss_*``, run with exploration off and recurrent mode on, in the calling thread only. Each
+    definition is wrapped once. :doc:`/guides/losses` shows how to write a subclass.
 
     Attributes:
         default_keys: The keys that :meth:`set_keys` can change, as the fields of a dataclass.
         tensor_keys: The keys in use.
+        trained_terms: The terms that :meth:`total` adds up. ``None`` stands for all whose names
+            start with ``"loss"``.
         deterministic_sampling_mode: The exploration type in force during a call.
         loss_mask_key: The key of a mask that is false for padding. ``"auto"`` uses
             ``("collector", "mask")`` and ``"shifted_valid"`` where present, and ``None`` no mask.
+        targets_updated_by_hand: Set it if no :class:`TargetNetUpdater` moves the targets. Otherwise
+            the loss stops after 1,000 training calls in which nothing has changed them.
+        estimated_network: The name of the network that the loss's estimator gets as its critic.
+        renamed_state: Keys that another library saves, each with the key to load it into.
 
     Examples:
-        The target is a frozen copy, so it stays at 3 when the network moves to 5.
+        The target has its own weights, so it stays at 3 when the network moves to 5.
 
         >>> import torch
         >>> from tensordict import TensorDict
@@ -62,7 +78,7 @@ class LossModule(StepMethods):
         >>> network.weight.data = torch.tensor([[3.0]])
         >>> loss = Drift(network)
         >>> network.weight.data += 2
-        >>> loss(TensorDict(x=torch.ones(1)))["loss"].item()
+        >>> loss.total(loss(TensorDict(x=torch.ones(1)))).item()
         deterministic
         4.0
 
@@ -74,41 +90,64 @@ class LossModule(StepMethods):
         (5.0, tensor([[3.]]))
     """
 
-    default_keys: ClassVar[Any] = Keys()
+    TD_ESTIMATORS: ClassVar = (ValueEstimators.TD0, ValueEstimators.TD1, ValueEstimators.TDLambda)
+    SUPPORTED_VALUE_ESTIMATORS: ClassVar[Sequence[ValueEstimators]] = tuple(ESTIMATORS)
     default_value_estimator: ClassVar[ValueEstimators] = ValueEstimators.TD0
-    SUPPORTED_VALUE_ESTIMATORS: ClassVar[tuple[ValueEstimators, ...]] = tuple(ESTIMATORS)
+    default_keys: ClassVar[Any] = _NoKeys
+    estimated_network: ClassVar[str] = "value_network"
+    renamed_state: Mapping[str, str | None] = {}
     deterministic_sampling_mode = ExplorationType.DETERMINISTIC
-    _estimated_network = "value_network"  # the critic that the estimator gets
+    loss_mask_key: Key | None = "auto"
+    reduction = "mean"
+    use_prioritized_weights: bool | str = "auto"
+    scalar_output_mode: str | None = None
+    trained_terms: list[str] | None = None
+    targets_updated_by_hand = False
+    _AcceptedKeys: ClassVar[type]
+    _scalars: Sequence[str] = ()
+    _target_watch: TargetWatch | None = None
     _version = 1  # of the state dict's layout
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
-        if "_AcceptedKeys" in vars(cls) and "default_keys" not in vars(cls):
-            cls.default_keys = vars(cls)["_AcceptedKeys"]
-        # A mixin that is not a loss brings definitions that nobody has wrapped yet.
-        mixins = [base for base in cls.__bases__ if not issubclass(base, LossModule)]
-        for name in {*vars(cls), *(name for mixin in mixins for name in dir(mixin))}:
-            is_part = name.startswith("loss_") or (name.endswith("_loss") and name[0] != "_")
-            if name == "forward" or is_part:
-                method = inspect.getattr_static(cls, name)
-                if inspect.isfunction(method) and not hasattr(method, "_hooked"):
-                    setattr(cls, name, hooked(method))
+        if "_AcceptedKeys" in vars(cls) and "default_keys" not in vars(
+            cls
+        ):  # TorchRL's name for it
+            cls.default_keys = cls._AcceptedKeys
 
     def __init__(self) -> None:
         super().__init__()
         self.tensor_keys = self._default_keys()
-        # For each network: the attributes that hold its members, and the keys of its shared weights.
-        self._members: dict[str, list[str]] = {}
-        self._ensembles: set[str] = set()
-        self._borrowed: dict[str, list[str]] = {}
-        self._trunks: list[nn.Module] = []
+        self._networks: dict[str, Network] = {}
+        self._owners: dict[str, str] = {}  # for each child that holds tensors, its network's name
+        self._declared_in_keys: list[Key] | None = None
         self._targets_are_new = True
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        """Computes the loss's terms. Those to minimise have names that start with ``"loss"``."""
+        """Computes the loss's terms, which :meth:`total` adds up, and metrics for the logs."""
         raise NotImplementedError(f"{type(self).__name__} must implement forward().")
 
-    def set_keys(self, **kwargs: NestedKey | None) -> None:
+    def total(self, out: TensorDictBase, terms: Sequence[str] | None = None) -> Tensor:
+        """Adds up the terms that train, into the one number to call ``backward()`` on.
+
+        Args:
+            out: What a call of the loss returned.
+            terms: The names of the terms. Defaults to ``trained_terms``.
+        """
+        out = out[0] if isinstance(out, tuple) else out  # Dreamer's losses return their data too
+        names = self.trained_terms if terms is None else terms
+        names = [key for key in out.keys() if key.startswith("loss")] if names is None else names  # noqa: SIM118
+        values = [out.get(name, None) for name in ([names] if isinstance(names, str) else names)]
+        if not values or any(value is None for value in values):
+            raise KeyError(
+                f"The terms to add are {names}, but the loss returned {list(out.keys())}."
+            )
+        first, *others = (value.sum() if value.ndim else value for value in values)
+        return sum(others, first)
+
+    # Keys and the estimator.
+
+    def set_keys(self, **kwargs: Key | list[Key] | None) -> None:
         """Changes the keys that the loss and its value estimator read and write.
 
         Args:
@@ -118,14 +157,45 @@ class LossModule(StepMethods):
         self._forward_value_estimator_keys()
 
     @property
-    def value_estimator(self) -> Any:
+    def in_keys(self) -> list[Key]:
+        """The keys that the loss reads. By default, what the networks need at both ends."""
+        if self._declared_in_keys is not None:
+            return self._declared_in_keys
+        actions = self.action_keys
+        inputs = [key for key in self.network_keys if key not in actions]
+        ends = [key_for(self.tensor_keys, role) for role in ("reward", "done", "terminated")]
+        return flat_keys(inputs, actions, [next_key(key) for key in (*inputs, *ends)])
+
+    if not TYPE_CHECKING:  # which would then ask every override for a setter too
+
+        @in_keys.setter
+        def in_keys(self, keys: Iterable[Key]) -> None:
+            self._declared_in_keys = list(keys)
+
+    @property
+    def network_keys(self) -> list[Key]:
+        """The keys that the networks read."""
+        return flat_keys(*(network.in_keys for network in self._networks.values()))
+
+    @property
+    def action_keys(self) -> list[Key]:
+        """The keys of the stored action."""
+        return flat_keys(key_for(self.tensor_keys, "action"))
+
+    @property
+    def memory_keys(self) -> list[Key]:
+        """The keys of the networks' recurrent states."""
+        return flat_keys(*(network.memory_keys for network in self._networks.values()))
+
+    @property
+    def value_estimator(self) -> ValueEstimatorBase:
         """The estimator of the value targets. The default one is made on first use."""
-        if self._modules.get("_value_estimator") is None:
+        if child_slots(self).get("_value_estimator") is None:
             self.make_value_estimator(self.default_value_estimator)
-        return self._modules["_value_estimator"]
+        return child_slots(self)["_value_estimator"]
 
     def make_value_estimator(
-        self, value_type: ValueEstimators | ValueEstimatorBase | None = None, **hyperparams: Any
+        self, value_type: ValueEstimators | ValueEstimatorBase | None = None, **hyperparams: object
     ) -> Self:
         """Chooses how value targets are computed, and with which γ and λ.
 
@@ -139,11 +209,11 @@ class LossModule(StepMethods):
                 raise TypeError(f"A ready estimator takes no arguments, got {list(hyperparams)}.")
             estimator = value_type
         elif value_type in self.SUPPORTED_VALUE_ESTIMATORS:
-            defaults: dict[str, Any] = default_value_kwargs(value_type) | {
-                "value_network": self._modules.get(self._estimated_network),
-                "device": self._device(),
-            }
-            estimator = ESTIMATORS[value_type](**defaults | hyperparams)
+            critic = self._networks.get(self.estimated_network)
+            network = critic.members[0] if critic else child_slots(self).get(self.estimated_network)
+            options = default_value_kwargs(value_type)
+            options.update({"value_network": network, "device": self.weights_device} | hyperparams)
+            estimator = ESTIMATORS[value_type](**options)
         else:
             supported = ", ".join(map(str, self.SUPPORTED_VALUE_ESTIMATORS))
             raise NotImplementedError(f"{type(self).__name__} takes {supported}, not {value_type}.")
@@ -151,60 +221,116 @@ class LossModule(StepMethods):
         self._forward_value_estimator_keys()
         return self
 
+    # For a subclass's constructor.
+
+    def configure(
+        self,
+        reduction: str | None = None,
+        use_prioritized_weights: bool | str = "auto",
+        loss_function: str = "l2",
+        scalar_output_mode: str | None = None,
+    ) -> None:
+        """Checks the options that most losses have, and keeps them under their names.
+
+        Args:
+            reduction: ``"mean"`` (the default), ``"sum"`` or ``"none"``.
+            use_prioritized_weights: Whether to weigh by ``"priority_weight"``. ``"auto"``: if present.
+            loss_function: A distance: ``"l1"``, ``"l2"`` or ``"smooth_l1"``.
+            scalar_output_mode: With ``reduction="none"``, ``"non_tensor"`` keeps the metrics that are
+                single numbers, as non-tensor entries. Otherwise they are left out.
+        """
+        check_choice("reduction", reduction or "mean", ("mean", "sum", "none"))
+        check_choice("use_prioritized_weights", use_prioritized_weights, (True, False, "auto"))
+        check_choice("loss_function", loss_function, DISTANCES)
+        check_choice("scalar_output_mode", scalar_output_mode, (None, "exclude", "non_tensor"))
+        self.reduction, self.use_prioritized_weights = reduction or "mean", use_prioritized_weights
+        self.loss_function, self.scalar_output_mode = loss_function, scalar_output_mode
+
+    def add_network(
+        self,
+        name: str,
+        module: Networks,
+        output: str | None = "action",
+        *,
+        count: int | None = None,
+        target: bool = False,
+        stochastic: bool = False,
+        actor: Network | None = None,
+        separate: bool = False,
+        frozen_eval: bool = False,
+    ) -> Network:
+        """Registers a network, and returns the handle that runs it live, frozen or as its target.
+
+        The network becomes ``self.<name>``, an ensemble's further members ``self.<name>_1`` and so on,
+        and their targets ``self.target_<name>`` and so on. ``self.<name>_params`` and
+        ``self.target_<name>_params`` are tensordicts of their tensors, and a write to them counts.
+
+        Args:
+            name: The name of its attribute.
+            module: A tensordict module, a list with the members of an ensemble, or a function that
+                builds a member.
+            output: The role of its output in ``default_keys``, or else the key itself. ``None`` is
+                for an actor whose action is whatever it writes.
+            count: The size of an ensemble. Given one module, the others are that module on newly drawn
+                weights. They share what it shares with the networks that were registered before.
+            target: Whether to keep a target, for a :class:`TargetNetUpdater`.
+            stochastic: Whether to refuse an actor without a distribution.
+            actor: The actor beside a critic. A critic that reads its features computes them anew.
+            separate: Whether this network's gradient leaves the weights that it shares with ``actor``
+                alone.
+            frozen_eval: Whether the frozen network runs in evaluation mode.
+        """
+        if stochastic:
+            check_probabilistic(module, self)
+        if not isinstance(module, nn.Module | list | tuple) and not (callable(module) and count):
+            raise TypeError(f"{name} must be a tensordict module, got {type(module).__name__}.")
+        network = Network(
+            module,
+            output,
+            count=count,
+            target=target,
+            actor=actor,
+            shared=self.parameters(),
+            borrowed=actor.parameters() if actor and separate else (),
+            frozen_eval=frozen_eval,
+        )
+        for member in network.given:
+            if not self.is_tdmodule_compatible(member):
+                raise TypeError(
+                    f"{name} must be a tensordict module, got {type(member).__name__}. Wrap it in an "
+                    "Actor or a ValueOperator."
+                )
+        return self._register(name, network)
+
     def convert_to_functional(
         self,
-        module: nn.Module | Sequence[nn.Module],
+        module: Networks,
         module_name: str,
         expand_dim: int | None = None,
         create_target_params: bool = False,
         compare_against: Iterable[Tensor] | None = None,
     ) -> None:
-        """Registers a network, and with it a target and an ensemble if asked.
+        """Registers any module as :meth:`add_network` does, under TorchRL's names for the arguments.
 
-        The network itself becomes ``self.<name>``, and its frozen copy ``self.target_<name>``.
-        ``self.<name>_params`` and ``self.target_<name>_params`` are tensordicts of their live
-        tensors. Without a target, the latter holds the network's own weights, detached.
+        Without a target, ``self.target_<name>_params`` holds the network's own weights, detached.
 
         Args:
             module: The network, or a list with the members of an ensemble.
             module_name: The name of its attribute.
-            expand_dim: The size of an ensemble. The first member is ``module``, and the others are
-                re-initialised copies, which share what it shares with the networks registered before.
-                The tensordicts then have this batch size.
+            expand_dim: The size of an ensemble. The tensordicts then have this batch size.
             create_target_params: Whether to keep a target, for a :class:`TargetNetUpdater`.
             compare_against: Parameters that belong to another network, such as a shared trunk.
                 The members share them, and ``self.<name>_params`` holds them detached.
         """
-        if module_name in self._members:
-            raise ValueError(f"{module_name!r} is registered already. Choose another module_name.")
-        members: list[Any] = list(module) if isinstance(module, list | tuple) else [module]
-        if not members or not all(isinstance(member, nn.Module) for member in members):
-            raise TypeError(
-                f"{module_name} must be an nn.Module or a list of them, got {module!r}."
-            )
-        shared = {id(p) for p in (() if compare_against is None else compare_against)}
-        if isinstance(module, list | tuple):
-            if expand_dim not in (None, len(members)):
-                raise ValueError(
-                    f"expand_dim={expand_dim}, but {len(members)} networks were given."
-                )
-        elif expand_dim is not None:
-            size = check_positive_int("expand_dim", expand_dim)
-            kept = shared | {id(p) for p in self.parameters()}
-            members += [fresh_copy(members[0], kept) for _ in range(size - 1)]
-        if expand_dim is not None or isinstance(module, list | tuple):
-            self._ensembles.add(module_name)
-
-        names = [module_name, *(f"{module_name}_{i}" for i in range(1, len(members)))]
-        self._members[module_name] = names
-        weights = members[0].named_parameters(remove_duplicate=False)
-        self._borrowed[module_name] = [k for k, p in weights if id(p) in shared]
-        for name, member in zip(names, members, strict=True):
-            setattr(self, name, member)
-        if create_target_params:
-            for name, target in zip(names, frozen_copies(members), strict=True):
-                self.add_module(f"target_{name}", target)
-        self._trunks = shared_trunks(list(self.children()))
+        borrowed = () if compare_against is None else compare_against
+        network = Network(
+            module,
+            count=expand_dim,
+            target=create_target_params,
+            shared=self.parameters(),
+            borrowed=borrowed,
+        )
+        self._register(module_name, network)
 
     def register_coeff_buffer(
         self,
@@ -213,6 +339,7 @@ class LossModule(StepMethods):
         *,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        within: tuple[float, float] | None = None,
     ) -> None:
         """Registers a coefficient that is saved with the loss, and can be scheduled.
 
@@ -221,105 +348,149 @@ class LossModule(StepMethods):
         Args:
             name: The name of its attribute.
             value: Its first value.
-            device: Where to keep it.
+            device: Where to keep it. Defaults to a tensor's own device, or else to that of the weights.
             dtype: Its dtype, which casting the loss does not change. Defaults to float64. Use
                 float32 if ``forward`` changes it: ``torch.compile`` drops writes to a float64 scalar.
+            within: The least and the greatest first value to accept.
         """
+        if within and (isinstance(value, bool) or not within[0] <= value <= within[1]):
+            most = f" and at most {within[1]:g}" * (within[1] < math.inf)
+            raise ValueError(f"{name} must be at least {within[0]:g}{most}, got {value!r}.")
+        if device is None and (within or not isinstance(value, Tensor)):
+            device = self.weights_device
         self._register_coefficient(name, value, device, dtype)
 
-    def __getattr__(self, name: str) -> Any:
-        if name.endswith("_params"):
-            networks, stem = self.__dict__.get("_members", ()), name.removesuffix("_params")
-            if stem in networks:
-                return self._params(stem, target=False)
-            if stem.removeprefix("target_") in networks:
-                return self._params(stem.removeprefix("target_"), target=True)
+    def declare_outputs(
+        self, keys: Sequence[str], scalars: Sequence[str] = (), untrained: Sequence[str] = ()
+    ) -> None:
+        """Sets ``out_keys`` and ``trained_terms``.
+
+        Args:
+            keys: The names of the terms, which start with ``"loss"``, and of the metrics.
+            scalars: The metrics that stay single numbers without a reduction.
+            untrained: The terms that :meth:`total` leaves out.
+        """
+        self._scalars = list(scalars)
+        dropped = self.reduction == "none" and self.scalar_output_mode != "non_tensor"
+        self.out_keys = [key for key in keys if not (dropped and key in scalars)]
+        self.trained_terms = [k for k in keys if k.startswith("loss") and k not in untrained]
+
+    def exclude_from_ddp(self, weights: Iterable[Tensor]) -> None:
+        """Tells ``DistributedDataParallel`` not to wait for gradients that no term gives."""
+        excluded, named = set(weights), self.named_parameters(remove_duplicate=False)
+        ignore_in_ddp(self, [name for name, weight in named if weight in excluded])
+
+    @property
+    def weights_device(self) -> torch.device | None:
+        """The device of the first parameter, if there is one."""
+        weight = next(self.parameters(), None)
+        return None if weight is None else weight.device
+
+    # For a subclass's forward.
+
+    def pack(self, terms: dict[str, Tensor], step: Step | None = None) -> TensorDictBase:
+        """Makes the tensordict that ``forward`` returns.
+
+        Args:
+            terms: The terms and the metrics.
+            step: The steps, if the result is to have their batch shape when there is no reduction.
+        """
+        if self.reduction != "none":
+            return unbatched(terms)
+        each = {key: x for key, x in terms.items() if key not in self._scalars}
+        out = TensorDict(each, () if step is None else step.data.shape)
+        for key in self._scalars if self.scalar_output_mode == "non_tensor" else ():
+            out.set_non_tensor(key, terms[key])
+        return out
+
+    # Holding the networks.
+
+    def _register(self, name: str, network: Network) -> Network:
+        if name in self._networks:
+            raise ValueError(f"{name!r} is registered already. Choose another name.")
+        for child, module in _registry.children(name, network):
+            setattr(self, child, module)
+            self._owners[child] = name
+        self._networks[name] = network
+        if _registry.target_of(network):
+            self._target_watch = TargetWatch(type(self).__name__, self._targets())
+        return network
+
+    def _targets(self) -> list[Target]:
+        """Lists the targets, each in step with its network."""
+        networks = [network for network in self._networks.values() if network.target.modules]
+        return [target for target in map(_registry.target_of, networks) if target]
+
+    def _count_call(self) -> None:
+        watch = self._target_watch
+        if watch is None or watch.is_attended or self.targets_updated_by_hand:
+            return
+        if self.training and torch.is_grad_enabled() and thread_modes.loss is not self:
+            watch.count()
+
+    def __getattr__(self, name: str) -> Tensor | nn.Module:
+        state = self.__dict__
+        if name.endswith("_params") and "_networks" in state:
+            stem = name.removesuffix("_params")
+            for key, of_target in ((stem, False), (stem.removeprefix("target_"), True)):
+                if key in state["_networks"]:
+                    return _registry.params(state["_networks"][key], of_target)
+        elif "_owners" in state and state["_owners"].get(name, name) != name:
+            network = state["_networks"][state["_owners"][name]]
+            _ = (network.target if name.startswith("target_") else network).modules  # refreshed
         return super().__getattr__(name)
 
-    def _params(self, network: str, target: bool) -> TensorDictBase:
-        members = []
-        for name in self._members[network]:
-            params = TensorDict.from_module(self._target(name) if target else self._modules[name])
-            if target and f"target_{name}" in self._modules:
-                fill_lazy(getattr(self, name), self._target(name))
-            elif target:
-                params = params.detach()
-            else:
-                for key in (tuple(name.split(".")) for name in self._borrowed[network]):
-                    params.set(key, params.get(key).detach())
-            members.append(params)
-        return EnsembleParams(*members) if network in self._ensembles else members[0]
+    def __setattr__(self, name: str, value: Any) -> None:
+        owner = self.__dict__.get("_owners", {}).get(name)
+        if owner is not None and value is not (old := child_slots(self)[name]):
+            network = self._networks[owner]
+            if old not in network.given or (old is not network.given[0] and network.further):
+                raise AttributeError(f"{name} follows {owner}. Load weights into it instead.")
+            _registry.replace(name, network, network.given.index(old), value)
+        elif is_hooked_name(name) and callable(value) and callable(getattr(type(self), name, None)):
+            value = functools.partial(call_hooked, self, value)
+        super().__setattr__(name, value)
 
-    def _target(self, name: str) -> Any:
-        """Returns the target of a network, in the same training mode, or else the network."""
-        network: Any = self._modules[name]
-        target = self._modules.get(f"target_{name}")
-        if target is None:
-            return network
-        return target if target.training == network.training else target.train(network.training)
+    def __deepcopy__(self, memo: dict[int, object]) -> nn.Module:
+        return _registry.deep_copy(self, memo)
 
-    def _target_pairs(self) -> list[tuple[Any, Any]]:
-        return [
-            (self._modules[name], self._modules[f"target_{name}"])
-            for names in self._members.values()
-            for name in names
-            if f"target_{name}" in self._modules
-        ]
-
-    def _default_keys(self) -> Keys:
+    def _default_keys(self) -> Any:
         defaults = self.default_keys
-        return Keys(**vars(defaults() if isinstance(defaults, type) else defaults))
+        return defaults() if isinstance(defaults, type) else copy.copy(defaults)
 
-    def _forward_value_estimator_keys(self, **kwargs: Any) -> None:
-        estimator: Any = self._modules.get("_value_estimator")
-        if estimator is not None:
+    def _forward_value_estimator_keys(self, **kwargs: object) -> None:
+        if (estimator := child_slots(self).get("_value_estimator")) is not None:
             roles = vars(estimator.tensor_keys)
             estimator.set_keys(**{r: k for r, k in vars(self.tensor_keys).items() if r in roles})
 
+    # Saving and loading.
+
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        for source, target in self._target_pairs():
-            fill_lazy(source, target)
+        self._targets()
         super()._save_to_state_dict(*args, **kwargs)
 
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *args: Any
     ) -> None:
-        roots = tuple(f"{prefix}{network}_params." for network in self._members)
-        if not any(key.startswith(roots) for key in state):  # TorchRL's versions are its own
+        if not _state.is_torchrls(state, prefix, self._networks):  # whose versions are its own
             check_layout_version(self, metadata)
-        # TorchRL keeps weights under "<name>_params", with an ensemble's members stacked.
-        for network, names in self._members.items():
-            for role in ("", "target_"):
-                theirs = f"{prefix}{role}{network}_params."
-                for key in [key for key in state if key.startswith(theirs)]:
-                    value = state.pop(key)
-                    parts = value.unbind() if network in self._ensembles else [value]
-                    for i, part in enumerate(parts):
-                        name = names[i] if i < len(names) else f"{network}_{i}"
-                        state[f"{prefix}{role}{name}.{key.removeprefix(theirs)}"] = part
-        self._check_shared_weights(state, prefix)
+        for name, network in self._networks.items():
+            _state.unstack(state, prefix, name, network.is_ensemble)
+        for theirs, ours in self.renamed_state.items():
+            if (saved := state.pop(prefix + theirs, None)) is not None and ours is not None:
+                state[prefix + ours] = saved
+        _state.check_shared_weights(self, state, prefix)
+        pairs = [pair for target in self._targets() for pair in target.tensor_pairs()]
+        if any(name.endswith("_outside") for name in self._owners):
+            _state.fill_outside(self, state, prefix, {target: source for source, target in pairs})
         for name in self._coefficients:  # TorchRL saves only some of them
-            state.setdefault(prefix + name, self._buffers[name])
+            state.setdefault(prefix + name, buffer_slots(self)[name])
         # The default estimator is made on first use, so either side may lack it.
-        saved = f"{prefix}_value_estimator."
-        if any(key.startswith(saved) for key in state):
+        estimator = f"{prefix}_value_estimator."
+        if any(key.startswith(estimator) for key in state):
             _ = self.value_estimator
-        elif (estimator := self._modules.get("_value_estimator")) is not None:
-            state.update(estimator.state_dict(prefix=saved))
+        elif "_value_estimator" in child_slots(self):
+            state.update(self.value_estimator.state_dict(prefix=estimator))
         if any(key.startswith(f"{prefix}target_") for key in state):
             self._targets_are_new = False
         super()._load_from_state_dict(state, prefix, metadata, *args)
-
-    def _check_shared_weights(self, state: dict[str, Any], prefix: str) -> None:
-        first: dict[int, str] = {}
-        for name, weight in self.named_parameters(remove_duplicate=False):
-            if (saved := state.get(prefix + name)) is None or is_lazy(saved) or saved.is_meta:
-                continue
-            other = first.setdefault(id(weight), name)
-            twin = state[prefix + other]
-            if other != name and not torch.equal(saved.nan_to_num(), twin.nan_to_num()):
-                raise RuntimeError(
-                    f"{other!r} and {name!r} are one shared weight here, but differ in the state "
-                    "dict. TorchRL gives each critic of an ensemble its own copy of a shared trunk. "
-                    "To load such a state, build the critic on a copy of the trunk."
-                )

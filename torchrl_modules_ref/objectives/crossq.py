@@ -1,34 +1,25 @@
 """CrossQ: soft actor-critic with batch normalisation in place of target networks."""
 
-import contextlib
-import threading
-from collections.abc import Sequence
-from typing import Any
-from weakref import WeakKeyDictionary
+from dataclasses import dataclass
 
 import torch
-from tensordict import NestedKey, TensorDict, TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
-from torchrl_modules_ref._core.checks import require
 from torchrl_modules_ref.data import TensorSpec
-from torchrl_modules_ref.objectives._actions import check_probabilistic, one_each
-from torchrl_modules_ref.objectives._calls import takes_tensors
-from torchrl_modules_ref.objectives._evaluation import _memories
-from torchrl_modules_ref.objectives._soft import (
-    SCALARS,
-    SOFT_KEYS,
-    TERMS,
+from torchrl_modules_ref.functional import bellman_loss, soft_value
+from torchrl_modules_ref.objectives.common import LossModule
+from torchrl_modules_ref.objectives.tempered import TemperedLoss
+from torchrl_modules_ref.objectives.toolkit import (
+    Key,
+    Networks,
     Part,
-    acted,
-    fit_critics,
-    soft_value,
+    ReplayKeys,
+    States,
+    Step,
+    offer,
+    takes_tensors,
 )
-from torchrl_modules_ref.objectives._temperature import TemperedLoss
-from torchrl_modules_ref.objectives.value.choice import TD_ESTIMATORS
-
-# A module's mode is not confined to a thread. A lock cannot be pickled, so it is kept outside.
-_LOCKS: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
 
 
 class CrossQLoss(TemperedLoss):
@@ -42,12 +33,13 @@ class CrossQLoss(TemperedLoss):
         L_Q = \sum_i \ell\big(Q_i(s, a), y\big), \qquad
         y = r + \gamma \big(\min_i Q_i(s', a') - \alpha \log \pi(a' \mid s')\big)
 
-    The other terms are those of :class:`SACLoss`. During the actor's, the critics are in evaluation
-    mode. Threads that share a loss therefore take turns with the critics.
+    The other terms are those of :class:`SACLoss`. In the actor's, the critics run in evaluation
+    mode.
 
     Args:
         actor_network: A probabilistic actor whose samples are differentiable.
-        qvalue_network: A critic of a state and an action, or a list of them. Give it
+        qvalue_network: A critic of a state and an action, a list of them, or a function that
+            builds one. Give it
             :class:`~torchrl_modules_ref.modules.BatchRenorm1d` layers. It cannot be recurrent.
         num_qvalue_nets: The number of critics.
         loss_function: The distance :math:`\ell`: ``"l1"``, ``"l2"`` or ``"smooth_l1"``.
@@ -60,7 +52,7 @@ class CrossQLoss(TemperedLoss):
         separate_losses: Whether only the actor's loss trains a trunk that the networks share.
         reduction: ``"mean"`` (the default), ``"sum"`` or ``"none"``.
         deactivate_vmap: A speed hint without effect: the critics are called directly.
-        scalar_output_mode: With ``reduction="none"``, ``"non_tensor"`` keeps the figures that are
+        scalar_output_mode: With ``reduction="none"``, ``"non_tensor"`` keeps the metrics that are
             single numbers, as non-tensor entries. Otherwise they are left out.
         use_prioritized_weights: Whether to weigh by ``"priority_weight"``. ``"auto"``: if present.
 
@@ -119,13 +111,18 @@ class CrossQLoss(TemperedLoss):
         tensor(-3.)
     """
 
-    default_keys = SOFT_KEYS(state_action_value="state_action_value", log_prob="_log_prob")
-    SUPPORTED_VALUE_ESTIMATORS = TD_ESTIMATORS
+    @dataclass
+    class default_keys(ReplayKeys):
+        state_action_value: Key = "state_action_value"
+        log_prob: Key = "_log_prob"
+
+    tensor_keys: default_keys
+    SUPPORTED_VALUE_ESTIMATORS = LossModule.TD_ESTIMATORS
 
     def __init__(
         self,
         actor_network: nn.Module,
-        qvalue_network: nn.Module | Sequence[nn.Module],
+        qvalue_network: Networks,
         *,
         num_qvalue_nets: int = 2,
         loss_function: str = "smooth_l1",
@@ -142,36 +139,34 @@ class CrossQLoss(TemperedLoss):
         use_prioritized_weights: bool | str = "auto",
     ) -> None:
         super().__init__()
-        check_probabilistic(actor_network, self)
-        self._configure(reduction, use_prioritized_weights, loss_function, scalar_output_mode)
+        self.configure(reduction, use_prioritized_weights, loss_function, scalar_output_mode)
         self.num_qvalue_nets = num_qvalue_nets
-        self._add_network("actor_network", actor_network)
-        self._add_network("qvalue_network", qvalue_network, False, separate_losses, num_qvalue_nets)
-        critics: Any = nn.ModuleList(
-            getattr(self, name) for name in self._members["qvalue_network"]
+        self.actor = self.add_network("actor_network", actor_network, stochastic=True)
+        self.critics = self.add_network(
+            "qvalue_network",
+            qvalue_network,
+            "state_action_value",
+            count=num_qvalue_nets,
+            actor=self.actor,
+            separate=separate_losses,
+            frozen_eval=True,
         )
-        if _memories(critics):
+        if self.critics.memory_keys:
             raise TypeError(
                 "qvalue_network is recurrent, but CrossQLoss runs it on both ends of a step at once, "
                 "and the second needs the memory of the first. Use SACLoss."
             )
-        self._critic_inputs = list(dict.fromkeys(key for q in critics for key in q.in_keys))
-        shared = set(actor_network.modules())
-        self._critic_layers = [x for q in critics for x in q.modules() if x not in shared]
-        self._add_temperature(
+        self.add_temperature(
             alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy, action_spec
         )
-        self._declare_outputs([*TERMS, "log_prob", "td_error"], SCALARS)
+        keys = ["loss_actor", "loss_qvalue", "loss_alpha", "alpha", "entropy"]
+        self.declare_outputs([*keys, "log_prob", "td_error"])
         self.make_value_estimator()
-
-    @property
-    def in_keys(self) -> list[NestedKey]:
-        """The keys that the loss reads."""
-        return self._step_keys()
 
     @takes_tensors
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Computes every term, and writes the priorities into ``tensordict``."""
+        step = Step(self, tensordict)
         loss_qvalue, errors = self.qvalue_loss(tensordict)
         loss_actor, drawn = self.actor_loss(tensordict)
         terms = {
@@ -179,54 +174,48 @@ class CrossQLoss(TemperedLoss):
             "loss_qvalue": loss_qvalue,
             "loss_alpha": self.alpha_loss(drawn["log_prob"], tensordict),
             "alpha": self.alpha,
-            "entropy": -self._average(drawn["log_prob"], tensordict),
+            "entropy": -step.average(drawn["log_prob"]),
         }
-        tensordict.set(self.tensor_keys.priority, errors["td_error"])
-        return self._outputs(terms | drawn | errors, tensordict)
+        step.write(self.tensor_keys.priority, errors["td_error"])
+        return self.pack(terms | drawn | errors, step)
 
-    def actor_loss(self, tensordict: TensorDictBase) -> Part:
-        """Returns the actor's loss, and ``"log_prob"`` for :meth:`alpha_loss`."""
-        with self._turn():
-            training = [layer for layer in self._critic_layers if layer.training]
-            try:
-                for layer in training:
-                    layer.training = False
-                value, log_prob = soft_value(self, tensordict, self.actor_network, held_out=True)
-            finally:
-                for layer in training:
-                    layer.training = True
-        return self._reduce(-value, tensordict), {"log_prob": log_prob.detach()}
+    def compute_target(
+        self, tensordict: TensorDictBase, *, next_value: Tensor | None = None
+    ) -> Tensor:
+        """Returns :math:`y`, of shape ``[*batch]``, from any known soft values of s′."""
+        step = Step(self, tensordict)
+        return step.td_target(self._both_ends(step)[1] if next_value is None else next_value)
 
     def qvalue_loss(self, tensordict: TensorDictBase) -> Part:
         """Returns the critics' loss, and ``"td_error"``."""
-        with torch.no_grad():
-            states, log_prob = acted(self, self._next_states(tensordict), self.actor_network, True)
-        key = self.tensor_keys.state_action_value
-        with self._turn():
-            both = self._values("qvalue_network", self._joined(tensordict, states), key)
-        q, next_q = both.chunk(2, 1) if tensordict.ndim else both.unbind(1)
-        next_value = one_each(key, next_q.detach(), log_prob).amin(0) - self.alpha * log_prob
-        return fit_critics(self, tensordict, q, next_value.unsqueeze(-1))
+        step = Step(self, tensordict)
+        q, next_value = self._both_ends(step)
+        y = offer(self.compute_target, tensordict, next_value=next_value)
+        loss = step.reduce(bellman_loss(q, y, self.loss_function))
+        return loss, {"td_error": (q - y).detach().abs().amax(0)}
+
+    def actor_loss(self, tensordict: TensorDictBase) -> Part:
+        """Returns the actor's loss, and ``"log_prob"`` for :meth:`alpha_loss`."""
+        step = Step(self, tensordict)
+        action, log_pi = self.draw(self.actor.policy(step))
+        q = self.critics.frozen(step, action)
+        return step.reduce(-soft_value(q, log_pi, self.alpha)), {"log_prob": log_pi.detach()}
 
     def alpha_loss(self, log_prob: Tensor, tensordict: TensorDictBase | None = None) -> Tensor:
         """Returns the temperature's loss, reduced with the mask and weights of ``tensordict``."""
-        losses = super().alpha_loss(log_prob)
-        return self._reduce(losses, TensorDict() if tensordict is None else tensordict)
+        step = Step(self, TensorDict() if tensordict is None else tensordict)
+        return step.reduce(super().alpha_loss(log_prob))
 
-    def _turn(self) -> Any:
-        if torch.compiler.is_compiling():
-            return contextlib.nullcontext()
-        return _LOCKS.setdefault(self, threading.RLock())
-
-    def _joined(self, now: TensorDictBase, later: TensorDictBase) -> TensorDictBase:
-        """Puts the critics' inputs for both ends of the steps in a batch twice as long."""
-        join, entries = torch.cat if now.ndim else torch.stack, {}
-        for key in self._critic_inputs:
-            if now.get(key, None) is not None or later.get(key, None) is not None:
-                entries[key] = join(
-                    [
-                        require(now, key, self),
-                        require(later, key, self, "Store it under 'next' too."),
-                    ]
-                )
-        return TensorDict(entries, [2 * now.shape[:1].numel(), *now.shape[1:]], now.device)
+    def _both_ends(self, step: Step) -> tuple[Tensor, Tensor]:
+        """Returns Q(s, a) and the soft value of s', from one pass over a batch twice as long."""
+        action, log_pi = self.draw(self.actor.target.policy(step.next))
+        later, shape = step.next.with_action(action), step.data.shape
+        keys = [key for key in self.critics.in_keys if key in step.data or key in later.data]
+        pairs = {
+            k: [step.read(k), later.read(k, "Store it under 'next' too.").detach()] for k in keys
+        }
+        joined = {key: (torch.cat if shape else torch.stack)(pair) for key, pair in pairs.items()}
+        batch = TensorDict(joined, [2 * shape[:1].numel(), *shape[1:]], step.data.device)
+        both = self.critics(States(batch, step.keys, step.reader))
+        q, next_q = both.chunk(2, 1) if shape else both.unbind(1)
+        return q, soft_value(next_q.detach(), log_pi, self.alpha)

@@ -1,16 +1,22 @@
 """Deep deterministic policy gradient."""
 
-import torch
-from tensordict import NestedKey, TensorDictBase
+from dataclasses import dataclass
+
+from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from torchrl_modules_ref._core.compat.entries import store, unbatched
-from torchrl_modules_ref._core.keys import next_key
-from torchrl_modules_ref.objectives._actions import one_each
-from torchrl_modules_ref.objectives._calls import takes_tensors
-from torchrl_modules_ref.objectives._deterministic import CRITIC_KEYS, acted, critic_target
+from torchrl_modules_ref.functional import distance_loss
 from torchrl_modules_ref.objectives.common import LossModule
-from torchrl_modules_ref.objectives.value.choice import TD_ESTIMATORS
+from torchrl_modules_ref.objectives.toolkit import (
+    Action,
+    Key,
+    NetworkView,
+    Part,
+    States,
+    Step,
+    StepKeys,
+    takes_tensors,
+)
 
 
 class DDPGLoss(LossModule):
@@ -67,8 +73,14 @@ class DDPGLoss(LossModule):
         (-9.0, 9.0)
     """
 
-    default_keys = CRITIC_KEYS
-    SUPPORTED_VALUE_ESTIMATORS = TD_ESTIMATORS
+    @dataclass
+    class default_keys(StepKeys):
+        state_action_value: Key = "state_action_value"
+        priority: Key = "td_error"
+        priority_weight: Key = "priority_weight"
+
+    tensor_keys: default_keys
+    SUPPORTED_VALUE_ESTIMATORS = LossModule.TD_ESTIMATORS
 
     def __init__(
         self,
@@ -85,36 +97,74 @@ class DDPGLoss(LossModule):
         super().__init__()
         if isinstance(value_network, list | tuple):
             raise TypeError("DDPGLoss takes one value_network. TD3Loss takes several.")
-        self._configure(reduction, use_prioritized_weights, loss_function)
+        self.configure(reduction, use_prioritized_weights, loss_function)
         self.delay_actor, self.delay_value = delay_actor, delay_value
-        self._add_network("actor_network", actor_network, delay_actor)
-        self._add_network("value_network", value_network, delay_value, separate_losses)
-        written, read = self.actor_network.out_keys, self.value_network.in_keys
-        self._action_keys = [key for key in written if key in read]
-        if not self._action_keys:
+        self.actor = self.add_network("actor_network", actor_network, None, target=delay_actor)
+        self.critic = self.add_network(
+            "value_network",
+            value_network,
+            "state_action_value",
+            target=delay_value,
+            actor=self.actor,
+            separate=separate_losses,
+        )
+        written, read = self.actor.out_keys, self.critic.in_keys
+        both = [key for key in written if key in read]
+        # A trunk may overwrite the observation, and an actor may read its last action.
+        self._actions = [key for key in both if key not in self.actor.in_keys] or both
+        if not self._actions:
             raise ValueError(
                 f"value_network reads {read}, and none of the actor's outputs, {written}. Add the "
                 "action to its in_keys."
             )
-        figures = ["pred_value", "target_value", "pred_value_max", "target_value_max"]
-        self.out_keys = ["loss_actor", "loss_value", *figures]
+        metrics = ["pred_value", "target_value", "pred_value_max", "target_value_max"]
+        self.declare_outputs(["loss_actor", "loss_value", *metrics])
         self.make_value_estimator()
 
     @property
-    def in_keys(self) -> list[NestedKey]:
-        """The keys that the loss reads."""
-        keys, inputs = self.tensor_keys, self._inputs()
-        later = [key for key in inputs if key not in self._action_keys]
-        return [*inputs, *map(next_key, [*later, keys.reward, keys.done, keys.terminated])]
+    def action_keys(self) -> list[Key]:
+        """The keys that the actor writes and the critic reads."""
+        return self._actions
 
     @takes_tensors
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Computes both terms, and writes the priorities into ``tensordict``."""
-        loss_value, figures = self.loss_value(tensordict)
+        loss_value, metrics = self.loss_value(tensordict)
         loss_actor, more = self.loss_actor(tensordict)
-        return unbatched({"loss_actor": loss_actor, "loss_value": loss_value, **figures, **more})
+        return self.pack({"loss_actor": loss_actor, "loss_value": loss_value, **metrics, **more})
 
-    def loss_actor(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
+    def compute_target(self, tensordict: TensorDictBase) -> Tensor:
+        """Returns the critic's target, of shape ``[*batch]``."""
+        step = Step(self, tensordict)
+        action = self._action(self.actor.target, step.next)
+        return step.td_target(self.critic.target(step.next, action))
+
+    def loss_value(self, tensordict: TensorDictBase) -> Part:
+        """Returns the critic's loss and the metrics, and writes the priorities.
+
+        Examples:
+            Both episodes end, so each target is a reward. Here :math:`Q(s, a) = s a`.
+
+            >>> import torch
+            >>> from tensordict import TensorDict
+            >>> from torchrl_modules_ref.modules import Actor, ValueOperator
+            >>> from torchrl_modules_ref.objectives import DDPGLoss
+            >>> loss = DDPGLoss(Actor(torch.clone), ValueOperator(torch.mul, ["observation", "action"]))
+            >>> s = torch.tensor([[1.0], [3.0]], requires_grad=True)
+            >>> data = TensorDict(observation=s, action=[[2.0], [2.0]], batch_size=[2])
+            >>> data["next"] = {"observation": s, "reward": [[5.0], [4.0]], "done": [[True], [True]]}
+            >>> _, metrics = loss.loss_value(data)
+            >>> metrics["td_error"], metrics["pred_value_max"], metrics["target_value_max"]
+            (tensor([9., 4.]), tensor(6.), tensor(5.))
+        """
+        step, y = Step(self, tensordict), self.compute_target(tensordict).detach()
+        q = self.critic(step)
+        loss, q = step.reduce(distance_loss(q, y, self.loss_function)), q.detach()
+        step.write(self.tensor_keys.priority, error := (q - y).square())
+        metrics = {"td_error": error, "pred_value": q, "target_value": y}
+        return loss, metrics | {"pred_value_max": q.max(), "target_value_max": y.max()}
+
+    def loss_actor(self, tensordict: TensorDictBase) -> Part:
         """Returns the actor's loss, and an empty dictionary.
 
         Examples:
@@ -143,44 +193,9 @@ class DDPGLoss(LossModule):
             >>> loss.target_actor_network_params.requires_grad  # with no target, the actor's own
             False
         """
-        states, key = (
-            acted(self, tensordict, self._action_keys),
-            self.tensor_keys.state_action_value,
-        )
-        q = self._values("value_network", states, key, held_out=True)[0]
-        return self._reduce(-q.squeeze(-1), tensordict), {}
+        step = Step(self, tensordict)
+        return step.reduce(-self.critic.frozen(step, self._action(self.actor, step))), {}
 
-    def loss_value(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
-        """Returns the critic's loss and the figures, and writes the priorities.
-
-        Examples:
-            Both episodes end, so each target is a reward. Here :math:`Q(s, a) = s a`.
-
-            >>> import torch
-            >>> from tensordict import TensorDict
-            >>> from torchrl_modules_ref.modules import Actor, ValueOperator
-            >>> from torchrl_modules_ref.objectives import DDPGLoss
-            >>> loss = DDPGLoss(Actor(torch.clone), ValueOperator(torch.mul, ["observation", "action"]))
-            >>> s = torch.tensor([[1.0], [3.0]], requires_grad=True)
-            >>> data = TensorDict(observation=s, action=[[2.0], [2.0]], batch_size=[2])
-            >>> data["next"] = {"observation": s, "reward": [[5.0], [4.0]], "done": [[True], [True]]}
-            >>> _, figures = loss.loss_value(data)
-            >>> figures["td_error"], figures["pred_value_max"], figures["target_value_max"]
-            (tensor([9., 4.]), tensor(6.), tensor(5.))
-        """
-        key = self.tensor_keys.state_action_value
-        with torch.no_grad():
-            states = acted(self, self._next_states(tensordict), self._action_keys, at_next=True)
-            next_value = self._values("value_network", states, key, target=True, at_next=True)[0]
-            target = critic_target(self, tensordict, next_value)
-        q = one_each(key, self._values("value_network", tensordict, key), target)[0]
-        loss, q = self._reduce(self._distance(q, target), tensordict), q.detach()
-        error = (q - target).square()
-        store(tensordict, self.tensor_keys.priority, error)
-        return loss, {
-            "td_error": error,
-            "pred_value": q,
-            "target_value": target,
-            "pred_value_max": q.max(),
-            "target_value_max": target.max(),
-        }
+    def _action(self, actor: NetworkView, states: States) -> Action:
+        outputs = actor.outputs(states)
+        return {key: outputs.read(key) for key in self.action_keys}

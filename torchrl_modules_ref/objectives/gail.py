@@ -1,20 +1,22 @@
 """Generative adversarial imitation learning."""
 
+import math
+from dataclasses import dataclass
+from functools import partial
+
 import torch
-from tensordict import NestedKey, TensorDict, TensorDictBase
-from tensordict.utils import expand_as_right
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from torchrl_modules_ref._core.checks import check_same_shape, require
-from torchrl_modules_ref._core.compat.tracing import is_traced
-from torchrl_modules_ref._core.keys import Keys
-from torchrl_modules_ref.objectives._calls import takes_tensors
-from torchrl_modules_ref.objectives._imitation import predicted
+from torchrl_modules_ref.functional import discriminator_loss, gradient_penalty
 from torchrl_modules_ref.objectives.common import LossModule
-
-# For each input of the discriminator: the expert's entry and the policy's.
-Pairs = dict[NestedKey, tuple[Tensor, Tensor]]
+from torchrl_modules_ref.objectives.toolkit import (
+    Key,
+    States,
+    Step,
+    check_same_shape,
+    takes_tensors,
+)
 
 
 class GAILLoss(LossModule):
@@ -60,13 +62,16 @@ class GAILLoss(LossModule):
         (tensor(3.3675), 3.3675)
     """
 
-    default_keys = Keys(
-        expert_action="action",
-        expert_observation="observation",
-        collector_action="collector_action",
-        collector_observation="collector_observation",
-        discriminator_pred="d_logits",
-    )
+    @dataclass
+    class default_keys:
+        expert_action: Key = "action"
+        expert_observation: Key = "observation"
+        collector_action: Key = "collector_action"
+        collector_observation: Key = "collector_observation"
+        discriminator_pred: Key = "d_logits"
+
+    tensor_keys: default_keys
+    gp_lambda: Tensor
 
     def __init__(
         self,
@@ -77,18 +82,28 @@ class GAILLoss(LossModule):
         reduction: str | None = None,
     ) -> None:
         super().__init__()
-        self._configure(reduction)
-        self._add_network("discriminator_network", discriminator_network)
+        self.configure(reduction, use_prioritized_weights=False)
+        self.discriminator = self.add_network(
+            "discriminator_network", discriminator_network, "discriminator_pred"
+        )
         self.use_grad_penalty = use_grad_penalty
-        if not gp_lambda >= 0:
-            raise ValueError(f"gp_lambda must be at least 0, got {gp_lambda}.")
-        self._register_coefficient("gp_lambda", gp_lambda, self._device())
-        self._declare_outputs(["loss", *["gp_loss"] * use_grad_penalty])
+        self.register_coeff_buffer("gp_lambda", gp_lambda, within=(0, math.inf))
+        self.declare_outputs(["loss", *["gp_loss"] * use_grad_penalty])
 
     @property
-    def in_keys(self) -> list[NestedKey]:
+    def in_keys(self) -> list[Key]:
         """The keys that the loss reads."""
-        return [key for pair in self._twins().items() for key in pair]
+        return self.network_keys
+
+    @property
+    def network_keys(self) -> list[Key]:
+        """The keys that the discriminator reads, for the expert and for the policy."""
+        return [key for pair in self._inputs().items() for key in pair]
+
+    @property
+    def action_keys(self) -> list[Key]:
+        """The keys of the expert's action and of the policy's."""
+        return [self.tensor_keys.expert_action, self.tensor_keys.collector_action]
 
     @takes_tensors
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -106,34 +121,30 @@ class GAILLoss(LossModule):
             >>> round(GAILLoss(discriminator, use_grad_penalty=True)(data)["gp_loss"].item(), 1)
             6.4
         """
-        pairs: Pairs = {}
-        rows = tensordict if tensordict.ndim else tensordict.unsqueeze(0)
-        for key, twin in self._twins().items():
-            pairs[key] = require(rows, key, self), require(rows, twin, self)
-            check_same_shape(key, pairs[key][0], twin, pairs[key][1])
+        step, inputs = Step(self, tensordict), self._inputs()
+        rows = step if step.data.ndim else States(step.data.unsqueeze(0), step.keys, step.reader)
+        expert, policy = [rows.read(k) for k in inputs], [rows.read(k) for k in inputs.values()]
+        for key, twin in inputs.items():
+            check_same_shape(key, rows.read(key), twin, rows.read(twin))
         # In one batch, so that batch statistics cannot tell the two apart.
-        both = {key: torch.cat(pair) for key, pair in pairs.items()}
-        expert, policy = self._judge(both, (2 * len(rows), *rows.shape[1:])).chunk(2)
+        d = self._judge(rows, *(torch.cat(pair) for pair in zip(expert, policy, strict=True)))
         try:
-            losses = F.binary_cross_entropy(expert, torch.ones_like(expert), reduction="none")
-            losses = losses + F.binary_cross_entropy(
-                policy, torch.zeros_like(policy), reduction="none"
-            )
+            losses, metrics = discriminator_loss(*d.chunk(2)), {}
         except RuntimeError as error:
             error.add_note("GAILLoss needs probabilities: end the discriminator in a sigmoid.")
             raise
-        figures = {}
         if self.use_grad_penalty:
-            penalty = self.gp_lambda * (self._slope(pairs, expert) - 1).square()
-            losses, figures = losses + penalty, {"gp_loss": self._average(penalty, tensordict)}
-        terms = {"loss": self._reduce(losses if tensordict.ndim else losses[0], tensordict)}
-        if self.reduction == "none":  # a mean has no batch dimensions
-            return TensorDict(terms | figures)
-        return self._outputs(terms | figures, tensordict)
+            share = torch.rand(losses.shape[:-1], dtype=d.dtype, device=d.device)
+            penalty = self.gp_lambda * gradient_penalty(
+                partial(self._judge, rows), expert, policy, share
+            )
+            losses, metrics = losses + penalty.unsqueeze(-1), {"gp_loss": step.average(penalty)}
+        loss = step.reduce(losses if step.data.ndim else losses[0])
+        return self.pack({"loss": loss, **metrics})
 
-    def _twins(self) -> dict[NestedKey, NestedKey]:
+    def _inputs(self) -> dict[Key, Key]:
         """Maps each input of the discriminator to the policy's key for it."""
-        keys, inputs = self.tensor_keys, self.discriminator_network.in_keys
+        keys, inputs = self.tensor_keys, self.discriminator.in_keys
         twins = {
             keys.expert_action: keys.collector_action,
             keys.expert_observation: keys.collector_observation,
@@ -145,37 +156,15 @@ class GAILLoss(LossModule):
             )
         return {key: twin for key, twin in twins.items() if key in inputs}
 
-    def _judge(self, inputs: dict[NestedKey, Tensor], batch: tuple[int, ...]) -> Tensor:
-        key = self.tensor_keys.discriminator_pred
-        verdict = predicted(self.discriminator_network, TensorDict(inputs, batch), key, self)
-        if verdict.ndim == len(batch):
-            return verdict.unsqueeze(-1)
-        if verdict.shape[-1] != 1:
+    def _judge(self, rows: States, *inputs: Tensor) -> Tensor:
+        """Returns D, with a last dimension of 1."""
+        batch = TensorDict(
+            dict(zip(self._inputs(), inputs, strict=True)), inputs[0].shape[: rows.data.ndim]
+        )
+        d = self.discriminator.read(States(batch, rows.keys, rows.reader))
+        if d.ndim > batch.ndim and d.shape[-1] != 1:
+            key = self.tensor_keys.discriminator_pred
             raise ValueError(
-                f"{key!r} has shape {list(verdict.shape)}. Give the discriminator one output."
+                f"{key!r} has shape {list(d.shape)}. Give the discriminator one output."
             )
-        return verdict
-
-    def _slope(self, pairs: Pairs, like: Tensor) -> Tensor:
-        """Returns the norm of the discriminator's gradient at a point between each pair."""
-        batch = like.shape[:-1]
-        share, points = torch.rand(batch, dtype=like.dtype, device=like.device), []
-        for key, (expert, policy) in pairs.items():
-            if not expert.is_floating_point():
-                raise TypeError(
-                    f"The gradient penalty needs floating-point inputs, but {key!r} is "
-                    f"{expert.dtype}. Convert it, with discrete actions as one-hot vectors."
-                )
-            points.append((expert + expand_as_right(share, expert) * (policy - expert)).detach())
-
-        def score(points: list[Tensor]) -> Tensor:
-            return self._judge(dict(zip(pairs, points, strict=True)), batch).sum()
-
-        if is_traced():  # torch.func compiles, but refuses layers that update their buffers
-            slopes = torch.func.grad(score)(points)
-        else:
-            training = torch.is_grad_enabled()
-            with torch.enable_grad():
-                points = [point.requires_grad_() for point in points]
-                slopes = torch.autograd.grad(score(points), points, create_graph=training)
-        return torch.cat([x.reshape(*batch, -1) for x in slopes], -1).norm(dim=-1, keepdim=True)
+        return d if d.ndim > batch.ndim else d.unsqueeze(-1)

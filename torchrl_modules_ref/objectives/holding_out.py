@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from tensordict import TensorDictBase
 from torch import Tensor, nn
+
+from torchrl_modules_ref._core.compat.modules import parameter_slots, swapped
 
 
 @contextmanager
@@ -32,23 +33,15 @@ def hold_out_net(network: nn.Module) -> Iterator[None]:
     """
     if not isinstance(network, nn.Module):
         raise TypeError(f"network must be an nn.Module, got {type(network).__name__}.")
-    slots: list[tuple[Any, str, Tensor]] = [
-        (layer._parameters, name, weight)
-        for layer in network.modules()
-        for name, weight in layer._parameters.items()
-        if weight is not None
-    ]
-    try:
-        for weights, name, weight in slots:
-            weights[name] = weight.detach()
+    tables = [parameter_slots(layer) for layer in network.modules()]
+    with swapped([(t, k, x.detach()) for t in tables for k, x in t.items() if x is not None]):
         yield
-    finally:
-        for weights, name, weight in slots:
-            weights[name] = weight
 
 
 @contextmanager
-def hold_out_params(params: TensorDictBase | Iterable[Tensor]) -> Iterator[Any]:
+def hold_out_params(
+    params: TensorDictBase | Iterable[Tensor],
+) -> Iterator[TensorDictBase | tuple[Tensor, ...]]:
     """Gives the block detached views of some weights. The weights themselves stay as they are.
 
     Args:

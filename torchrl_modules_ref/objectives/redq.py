@@ -1,21 +1,29 @@
 """Randomized ensembled double Q-learning."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
-from tensordict import NestedKey, TensorDict, TensorDictBase
+from tensordict import TensorDictBase
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 
-from torchrl_modules_ref._core.checks import check_positive_int, require
-from torchrl_modules_ref._core.compat.tracing import is_traced
 from torchrl_modules_ref.data import TensorSpec
-from torchrl_modules_ref.objectives._actions import check_probabilistic, one_each
-from torchrl_modules_ref.objectives._calls import takes_tensors
-from torchrl_modules_ref.objectives._evaluation import HeldOut, evaluate
-from torchrl_modules_ref.objectives._soft import SCALARS, SOFT_KEYS, TERMS, acted, gather_terms
-from torchrl_modules_ref.objectives._temperature import TemperedLoss
-from torchrl_modules_ref.objectives.value.choice import TD_ESTIMATORS
+from torchrl_modules_ref.functional import (
+    distance_loss,
+    soft_policy_loss,
+    soft_value,
+    temperature_loss,
+)
+from torchrl_modules_ref.objectives.common import LossModule
+from torchrl_modules_ref.objectives.tempered import TemperedLoss
+from torchrl_modules_ref.objectives.toolkit import (
+    Key,
+    Networks,
+    ReplayKeys,
+    Step,
+    check_positive_int,
+    offer,
+    takes_tensors,
+)
 
 
 class REDQLoss(TemperedLoss):
@@ -36,7 +44,8 @@ class REDQLoss(TemperedLoss):
 
     Args:
         actor_network: A probabilistic actor whose samples are differentiable.
-        qvalue_network: A critic of a state and an action, or a list of them.
+        qvalue_network: A critic of a state and an action, a list of them, or a function that
+            builds one.
         num_qvalue_nets: :math:`N`.
         sub_sample_len: :math:`M`, from 1 to :math:`N`.
         loss_function: The distance :math:`\ell`: ``"l1"``, ``"l2"`` or ``"smooth_l1"``.
@@ -51,7 +60,7 @@ class REDQLoss(TemperedLoss):
         reduction: ``"mean"`` (the default), ``"sum"`` or ``"none"``. It covers the critics too:
             with ``"none"``, :math:`L_Q` and :math:`L_\pi` have shape ``[N, *batch]``.
         deactivate_vmap: A speed hint without effect: the critics are called directly.
-        scalar_output_mode: With ``reduction="none"``, ``"non_tensor"`` keeps the figures that are
+        scalar_output_mode: With ``reduction="none"``, ``"non_tensor"`` keeps the metrics that are
             single numbers, as non-tensor entries. Otherwise they are left out.
         use_prioritized_weights: Whether to weigh by ``"priority_weight"``. ``"auto"``: if present.
 
@@ -89,7 +98,7 @@ class REDQLoss(TemperedLoss):
         >>> out["loss_alpha"].item(), -0.5 * (-3 - 1)
         (2.0, 2.0)
 
-        The priority is the larger squared error. It and the figures have no gradient.
+        The priority is the larger squared error. It and the metrics have no gradient.
 
         >>> data["td_error"], (3 * 2 - y) ** 2
         (tensor(6.8906), 6.890625)
@@ -100,18 +109,19 @@ class REDQLoss(TemperedLoss):
         (tensor(2.), None)
     """
 
-    default_keys = SOFT_KEYS(
-        value="state_value",
-        state_action_value="state_action_value",
-        sample_log_prob="action_log_prob",
-    )
-    SUPPORTED_VALUE_ESTIMATORS = TD_ESTIMATORS
-    _differ_only_in_weights = False
+    @dataclass
+    class default_keys(ReplayKeys):
+        value: Key = "state_value"
+        state_action_value: Key = "state_action_value"
+        sample_log_prob: Key = "action_log_prob"
+
+    tensor_keys: default_keys
+    SUPPORTED_VALUE_ESTIMATORS = LossModule.TD_ESTIMATORS
 
     def __init__(
         self,
         actor_network: nn.Module,
-        qvalue_network: nn.Module | Sequence[nn.Module],
+        qvalue_network: Networks,
         *,
         num_qvalue_nets: int = 10,
         sub_sample_len: int = 2,
@@ -130,100 +140,73 @@ class REDQLoss(TemperedLoss):
         use_prioritized_weights: bool | str = "auto",
     ) -> None:
         super().__init__()
-        check_probabilistic(actor_network, self)
-        self._configure(reduction, use_prioritized_weights, loss_function, scalar_output_mode)
-        self._add_network("actor_network", actor_network)
-        self._add_network(
-            "qvalue_network", qvalue_network, delay_qvalue, separate_losses, num_qvalue_nets
+        self.configure(reduction, use_prioritized_weights, loss_function, scalar_output_mode)
+        self.actor = self.add_network("actor_network", actor_network, stochastic=True)
+        self.critics = self.add_network(
+            "qvalue_network",
+            qvalue_network,
+            "state_action_value",
+            count=num_qvalue_nets,
+            target=delay_qvalue,
+            actor=self.actor,
+            separate=separate_losses,
         )
-        if check_positive_int("sub_sample_len", sub_sample_len) > num_qvalue_nets:
+        self.num_qvalue_nets = num_qvalue_nets
+        self.sub_sample_len = check_positive_int("sub_sample_len", sub_sample_len)
+        if sub_sample_len > num_qvalue_nets:
             raise ValueError(
                 f"sub_sample_len={sub_sample_len} exceeds num_qvalue_nets={num_qvalue_nets}."
             )
-        self.num_qvalue_nets, self.sub_sample_len = num_qvalue_nets, sub_sample_len
-        if isinstance(qvalue_network, nn.Module) and not list(qvalue_network.buffers()):
-            self._differ_only_in_weights = not any(map(is_lazy, qvalue_network.parameters()))
-        self._add_temperature(
+        self.add_temperature(
             alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy, action_spec
         )
-        logs = [
-            "state_action_value_actor",
-            "action_log_prob_actor",
-            "next.state_value",
-            "target_value",
-        ]
-        self._declare_outputs([*TERMS, *logs], SCALARS)
+        keys = ["loss_actor", "loss_qvalue", "loss_alpha", "alpha", "entropy"]
+        keys += ["state_action_value_actor", "action_log_prob_actor"]
+        self.declare_outputs([*keys, "next.state_value", "target_value"])
         self.make_value_estimator()
-
-    @property
-    def in_keys(self) -> list[NestedKey]:
-        """The keys that the loss reads."""
-        return self._step_keys()
 
     @takes_tensors
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Computes every term, and writes the priorities into ``tensordict``."""
-        key = self.tensor_keys.state_action_value
-        with torch.no_grad():
-            next_value = self._next_value(tensordict)
-        target = self._td_target(tensordict, next_value.unsqueeze(-1)).squeeze(-1)
-        q = one_each(key, self._values("qvalue_network", tensordict, key), target)
-        loss_qvalue = self._reduce_each(self._distance(q, target.expand_as(q)), tensordict)
-        error = (q.detach() - target).square().amax(0)
+        step = Step(self, tensordict)
+        next_value = self._next_value(step)
+        y = offer(self.compute_target, tensordict, next_value=next_value).detach()
+        q = self.critics(step)
+        errors = torch.stack([distance_loss(each, y, self.loss_function) for each in q])
 
-        states, log_prob = acted(self, tensordict, self.actor_network)
-        q = one_each(key, self._values("qvalue_network", states, key, held_out=True), log_prob)
-        loss_actor = self._reduce_each(self.alpha * log_prob - q, tensordict)
+        action, log_pi = self.draw(self.actor.policy(step))
+        q_pi = self.critics.frozen(step, action)
+        losses = soft_policy_loss(q_pi, log_pi.expand(len(q_pi), *log_pi.shape), self.alpha)
 
-        critics, actor = (loss_qvalue, {"td_error": error}), (loss_actor, {"log_prob": log_prob})
-        terms = gather_terms(self, tensordict, critics, actor) | {
-            "state_action_value_actor": q.detach(),
-            "action_log_prob_actor": log_prob.detach(),
-            "next.state_value": next_value,
-            "target_value": target,
+        terms = {
+            "loss_actor": self._reduce(step, losses),
+            "loss_qvalue": self._reduce(step, errors),
         }
-        return self._outputs(terms, TensorDict())  # some terms do not start with the batch's shape
+        terms |= self.temperature_terms(step, log_pi.detach())
+        terms |= {
+            "state_action_value_actor": q_pi.detach(),
+            "action_log_prob_actor": log_pi.detach(),
+        }
+        step.write(self.tensor_keys.priority, (q.detach() - y).square().amax(0))
+        return self.pack(terms | {"next.state_value": next_value, "target_value": y})
+
+    def compute_target(
+        self, tensordict: TensorDictBase, *, next_value: Tensor | None = None
+    ) -> Tensor:
+        """Returns :math:`y`, of shape ``[*batch]``, from any known soft values of s′."""
+        step = Step(self, tensordict)
+        return step.td_target(self._next_value(step) if next_value is None else next_value)
 
     def alpha_loss(self, log_prob: Tensor) -> Tensor:
         """Returns the temperature's loss for each of the actor's log-probabilities."""
-        self._clamp_alpha()
-        return -self.log_alpha.exp() * (log_prob.detach() + self.target_entropy)
+        return temperature_loss(self.bounded_log_alpha().exp(), log_prob, self.target_entropy)
 
-    def _next_value(self, tensordict: TensorDictBase) -> Tensor:
-        key, names = self.tensor_keys.state_action_value, self._members["qvalue_network"]
-        states, log_prob = acted(self, self._next_states(tensordict), self.actor_network, True)
-        targets = [self._target(name) for name in names]
-        # A choice made in Python would be the same at every replay of a graph.
-        in_graph = is_traced() or (log_prob.is_cuda and torch.cuda.is_current_stream_capturing())
-        drawn = torch.randperm(len(names), device=log_prob.device if in_graph else "cpu")
-        drawn = drawn[: self.sub_sample_len]
-        runs_all = in_graph and not self._differ_only_in_weights
-        if not runs_all:
-            targets = _picked(targets, drawn) if in_graph else [targets[i] for i in drawn.tolist()]
-        outputs = [evaluate(target, states, self, at_next=True) for target in targets]
-        q = torch.stack([require(output, key, self) for output in outputs])
-        q = q[drawn] if runs_all else q
-        return one_each(key, q, log_prob).amin(0) - self.alpha * log_prob
+    def _next_value(self, step: Step) -> Tensor:
+        action, log_pi = self.draw(self.actor.target.policy(step.next))
+        q = self.critics.target.sample(step.next, action, self.sub_sample_len)
+        return soft_value(q, log_pi, self.alpha).detach()
 
-    def _reduce_each(self, losses: Tensor, tensordict: TensorDictBase) -> Tensor:
+    def _reduce(self, step: Step, losses: Tensor) -> Tensor:
         """Reduces losses of shape ``[N, *batch]``."""
-        reduced = self._reduce(losses.movedim(0, -1), tensordict)
+        reduced = step.reduce(losses.movedim(0, -1))
         return reduced.movedim(-1, 0) if self.reduction == "none" else reduced
-
-
-def _picked(members: list[nn.Module], drawn: Tensor) -> list[HeldOut]:
-    """Returns the first member with the weights of each drawn one, without reading ``drawn``."""
-    weights = [
-        dict(member.named_parameters(remove_duplicate=False))
-        | dict(member.named_buffers(remove_duplicate=False))
-        for member in members
-    ]
-    picks = {
-        name: torch.stack([own[name] for own in weights])[drawn]
-        for name, first in weights[0].items()
-        if first is not weights[-1][name]
-    }
-    return [
-        HeldOut(members[0], TensorDict({name: x[i] for name, x in picks.items()}))
-        for i in range(len(drawn))
-    ]

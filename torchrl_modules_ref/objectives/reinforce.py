@@ -3,12 +3,12 @@
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from torchrl_modules_ref.objectives._calls import takes_tensors
-from torchrl_modules_ref.objectives._on_policy import PolicyGradient
-from torchrl_modules_ref.objectives.common import LossModule
+from torchrl_modules_ref.functional import policy_gradient_loss
+from torchrl_modules_ref.objectives.policy_gradient import PolicyGradientLoss
+from torchrl_modules_ref.objectives.toolkit import Step, offer, takes_tensors
 
 
-class ReinforceLoss(PolicyGradient, LossModule):
+class ReinforceLoss(PolicyGradientLoss):
     r"""REINFORCE (Williams, 1992), with a critic as its baseline.
 
     .. math:: L_\pi = -A \log \pi(a \mid s), \qquad L_V = \ell\big(V(s), y\big)
@@ -63,10 +63,20 @@ class ReinforceLoss(PolicyGradient, LossModule):
         reduction: str | None = None,
         clip_value: float | None = None,
     ) -> None:
-        super().__init__()
-        self._add_actor(actor_network, reduction, loss_critic_type, delayed=False)
-        figures = self._add_critic(critic_network, separate_losses, clip_value, delay_value)
-        self.out_keys = ["loss_actor", "loss_value", *figures]
+        if critic_network is None:
+            raise TypeError("ReinforceLoss needs a critic_network, as its baseline.")
+        super().__init__(
+            actor_network,
+            critic_network,
+            loss_critic_type=loss_critic_type,
+            separate_losses=separate_losses,
+            reduction=reduction,
+            clip_value=clip_value,
+            delay_value=delay_value,
+        )
+        self.declare_outputs(
+            ["loss_actor", "loss_value", *["value_clip_fraction"] * self.clips_value]
+        )
 
     @takes_tensors
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -92,11 +102,17 @@ class ReinforceLoss(PolicyGradient, LossModule):
             >>> loss_value, round((1.75 + 1.5 + 1) / 3, 4)
             (tensor(1.4167), 1.4167)
         """
-        steps, _, log_prob = self._scored(tensordict)
-        terms = {"loss_actor": -self._reduce(self._advantage(steps, log_prob) * log_prob, steps)}
-        terms.update(self._critic_terms("loss_value", steps, *self.loss_critic(steps)))
-        return self._outputs(terms, steps)
+        step, policy, value = self.estimate(tensordict)
+        log_pi = self.log_pi(step, policy)
+        terms = {
+            "loss_actor": step.reduce(policy_gradient_loss(log_pi, self.advantage(step, log_pi)))
+        }
+        critic = offer(self.loss_critic, step.data, value=value)
+        return self.pack(terms | self.critic_terms("loss_value", step, *critic))
 
-    def loss_critic(self, tensordict: TensorDictBase) -> tuple[Tensor, Tensor | None]:
+    def loss_critic(
+        self, tensordict: TensorDictBase, *, value: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
         """Returns the critic's loss for each step, and the share of clipped values or ``None``."""
-        return self._critic_errors(tensordict)[:2]
+        errors, clip_fraction, _, _ = self.critic_errors(Step(self, tensordict), value)
+        return errors, clip_fraction

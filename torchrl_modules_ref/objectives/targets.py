@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from torchrl_modules_ref._core.checks import check_positive_int, check_unit_interval
-from torchrl_modules_ref.objectives._copies import tensor_pairs
 from torchrl_modules_ref.objectives.common import LossModule
+
+# A plain step rounds to nothing once a target is within eps / τ of its network. That may be this much.
+_STALL = 1e-3
 
 
 class TargetNetUpdater:
@@ -42,13 +44,14 @@ class TargetNetUpdater:
             raise TypeError(f"loss_module must be a LossModule, got {type(loss_module).__name__}.")
         self.loss_module = loss_module
         self._losses = [loss for loss in loss_module.modules() if isinstance(loss, LossModule)]
-        if not any(loss._target_pairs() for loss in self._losses):
+        if not any(loss._targets() for loss in self._losses):
             raise RuntimeError(
                 f"This {type(loss_module).__name__} has no target network to update. Build it with "
                 "delay_value=True, or the like, or do without an updater."
             )
         if all(loss._targets_are_new for loss in self._losses):
             self.init_()
+        self._attend()
 
     @torch.no_grad()
     def init_(self) -> None:
@@ -62,6 +65,7 @@ class TargetNetUpdater:
         for loss in self._losses:
             if loss._targets_are_new:
                 loss._targets_are_new = False
+        self._attend()
         self._update()
 
     def state_dict(self) -> dict[str, Any]:
@@ -75,12 +79,17 @@ class TargetNetUpdater:
                 f"The state of a {type(self).__name__} has {list(expected)}, got {list(state_dict)}."
             )
 
+    def _attend(self) -> None:
+        for watch in (loss._target_watch for loss in self._losses):
+            if watch is not None and not watch.is_attended:
+                watch.is_attended = True
+
     def _pairs(self) -> list[tuple[Tensor, Tensor]]:
         pairs = {  # by identity, so that a tensor used in two places moves once
             id(twin): (tensor, twin)
             for loss in self._losses
-            for source, target in loss._target_pairs()
-            for tensor, twin in tensor_pairs(source, target)
+            for target in loss._targets()
+            for tensor, twin in target.tensor_pairs()
         }
         return list(pairs.values())
 
@@ -97,7 +106,8 @@ class SoftUpdate(TargetNetUpdater):
 
     .. math:: \theta' \leftarrow (1 - \tau) \, \theta' + \tau \, \theta
 
-    Integer buffers are copied.
+    Integer buffers are copied. Where a target's dtype is too coarse for such small steps, as bfloat16
+    is, the updater keeps what each step rounds off and adds it to the next.
 
     Args:
         loss_module: The loss whose targets to update.
@@ -128,13 +138,42 @@ class SoftUpdate(TargetNetUpdater):
             self.eps = eps
         else:
             raise ValueError("SoftUpdate needs exactly one of tau and eps, such as tau=0.005.")
+        self._remainders: dict[Tensor, Tensor] = {}
         super().__init__(loss_module)
 
+    def init_(self) -> None:
+        """Makes each target equal to its network."""
+        self._remainders.clear()
+        super().init_()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns what the steps have rounded off, if anything."""
+        targets = enumerate(target for _, target in self._pairs())
+        kept = {i: self._remainders[x].clone() for i, x in targets if x in self._remainders}
+        return super().state_dict() | ({"remainders": kept} if kept else {})
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Restores what :meth:`state_dict` returned."""
+        self._remainders.clear()
+        super().load_state_dict({k: x for k, x in state_dict.items() if k != "remainders"})
+        targets = [target for _, target in self._pairs()]
+        for i, remainder in state_dict.get("remainders", {}).items():
+            self._remainders[targets[i]] = remainder.to(targets[i].device, copy=True)
+
     def _step(self, source: Tensor, target: Tensor) -> None:
-        if target.is_floating_point() or target.is_complex():
-            target.lerp_(source, 1 - self.eps)
-        else:
+        tau = 1 - self.eps
+        if not (target.is_floating_point() or target.is_complex()):
             target.copy_(source)
+        elif tau in (0, 1) or torch.finfo(target.dtype).eps < _STALL * tau:
+            target.lerp_(source, tau)
+        else:
+            before = target.to(torch.promote_types(target.dtype, torch.float32), copy=True)
+            if target not in self._remainders:
+                self._remainders[target] = torch.zeros_like(before)
+            remainder = self._remainders[target]
+            remainder.lerp_(source.to(before.dtype) - before, tau)
+            target.copy_(before + remainder)
+            remainder.sub_(target - before)
 
 
 class HardUpdate(TargetNetUpdater):

@@ -1,21 +1,26 @@
 """Twin delayed deep deterministic policy gradient."""
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
 
 import torch
-from tensordict import NestedKey, TensorDictBase
+from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from torchrl_modules_ref._core.compat.entries import put, store, unbatched
 from torchrl_modules_ref.data import Bounded, Composite, TensorSpec
-from torchrl_modules_ref.objectives._actions import one_each
-from torchrl_modules_ref.objectives._calls import takes_tensors
-from torchrl_modules_ref.objectives._deterministic import CRITIC_KEYS, acted, critic_target
+from torchrl_modules_ref.functional import bellman_loss, smoothed_action
 from torchrl_modules_ref.objectives.common import LossModule
-from torchrl_modules_ref.objectives.value.choice import TD_ESTIMATORS
-
-Term = tuple[Tensor, dict[str, Tensor]]  # a loss, and its figures for the logs
+from torchrl_modules_ref.objectives.toolkit import (
+    Key,
+    Networks,
+    Part,
+    ReplayKeys,
+    Step,
+    lone_action,
+    offer,
+    takes_tensors,
+)
 
 
 class TD3Loss(LossModule):
@@ -35,7 +40,8 @@ class TD3Loss(LossModule):
 
     Args:
         actor_network: A policy whose actions are differentiable.
-        qvalue_network: A critic of a state and an action, or a list of them.
+        qvalue_network: A critic of a state and an action, a list of them, or a function that
+            builds one.
         action_spec: A bounded spec of the action, or a composite that holds it.
         bounds: The lowest and the highest action. Give these or ``action_spec``.
         num_qvalue_nets: The number of critics.
@@ -89,13 +95,21 @@ class TD3Loss(LossModule):
         (0.2, -0.5, 0.5)
     """
 
-    default_keys = CRITIC_KEYS(action="action")
-    SUPPORTED_VALUE_ESTIMATORS = TD_ESTIMATORS
+    @dataclass
+    class default_keys(ReplayKeys):
+        state_action_value: Key = "state_action_value"
+
+    tensor_keys: default_keys
+    SUPPORTED_VALUE_ESTIMATORS = LossModule.TD_ESTIMATORS
+    min_action: Tensor
+    max_action: Tensor
+    policy_noise: Tensor
+    noise_clip: Tensor
 
     def __init__(
         self,
         actor_network: nn.Module,
-        qvalue_network: nn.Module | Sequence[nn.Module],
+        qvalue_network: Networks,
         *,
         action_spec: TensorSpec | None = None,
         bounds: tuple[float | Tensor, float | Tensor] | None = None,
@@ -111,99 +125,93 @@ class TD3Loss(LossModule):
         use_prioritized_weights: bool | str = "auto",
     ) -> None:
         super().__init__()
-        self._configure(reduction, use_prioritized_weights, loss_function)
+        self.configure(reduction, use_prioritized_weights, loss_function)
         self.num_qvalue_nets = num_qvalue_nets
         self.delay_actor, self.delay_qvalue = delay_actor, delay_qvalue
-        self._add_network("actor_network", actor_network, delay_actor)
-        self._add_network(
-            "qvalue_network", qvalue_network, delay_qvalue, separate_losses, num_qvalue_nets
+        self.actor = self.add_network("actor_network", actor_network, target=delay_actor)
+        self.critics = self.add_network(
+            "qvalue_network",
+            qvalue_network,
+            "state_action_value",
+            count=num_qvalue_nets,
+            target=delay_qvalue,
+            actor=self.actor,
+            separate=separate_losses,
         )
         low, high = _limits(action_spec, bounds)
-        self.register_buffer("min_action", low.to(self._device(), copy=True))
-        self.register_buffer("max_action", high.to(self._device(), copy=True))
-        self._add_scale("policy_noise", policy_noise)
-        self._add_scale("noise_clip", noise_clip)
-        figures = ["pred_value", "state_action_value_actor", "next_state_value", "target_value"]
-        self.out_keys = ["loss_actor", "loss_qvalue", *figures]
+        self.register_buffer("min_action", low.to(self.weights_device, copy=True))
+        self.register_buffer("max_action", high.to(self.weights_device, copy=True))
+        self.register_coeff_buffer("policy_noise", policy_noise, within=(0, math.inf))
+        self.register_coeff_buffer("noise_clip", noise_clip, within=(0, math.inf))
+        metrics = ["pred_value", "state_action_value_actor", "next_state_value", "target_value"]
+        self.declare_outputs(["loss_actor", "loss_qvalue", *metrics])
         self.make_value_estimator()
-
-    @property
-    def in_keys(self) -> list[NestedKey]:
-        """The keys that the loss reads."""
-        return self._step_keys()
 
     @takes_tensors
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Computes both terms, and writes the priorities into ``tensordict``."""
-        return self._joined(self.value_loss(tensordict), self.actor_loss(tensordict), tensordict)
+        return self.joined(tensordict, self.value_loss(tensordict), self.actor_loss(tensordict))
 
-    def actor_loss(self, tensordict: TensorDictBase) -> Term:
+    def compute_target(
+        self, tensordict: TensorDictBase, *, next_value: Tensor | None = None
+    ) -> Tensor:
+        """Returns the critics' target, ``[*batch]``, from the next states' values if they are known."""
+        step = Step(self, tensordict)
+        return step.td_target(self._next_value(step) if next_value is None else next_value)
+
+    def value_loss(self, tensordict: TensorDictBase) -> Part:
+        """Returns the critics' loss and their metrics, with ``"td_error"`` for each critic."""
+        step = Step(self, tensordict)
+        next_value = self._next_value(step)
+        y = offer(self.compute_target, tensordict, next_value=next_value).detach()
+        q = self.critics(step)
+        loss, q = step.reduce(bellman_loss(q, y, self.loss_function)), q.detach()
+        metrics = {"td_error": (q - y).square(), "pred_value": q}
+        return loss, metrics | {"next_state_value": next_value, "target_value": y}
+
+    def actor_loss(self, tensordict: TensorDictBase) -> Part:
         """Returns the actor's loss, and ``"state_action_value_actor"``."""
-        states = acted(self, tensordict, [self.tensor_keys.action])
-        q = self._actor_values(states, slice(1))
-        values = q.detach()
-        if self.num_qvalue_nets > 1:
-            with torch.no_grad():
-                values = torch.cat([values, self._actor_values(states, slice(1, None))])
-        return self._reduce(-q[0], tensordict), {"state_action_value_actor": values}
+        step = Step(self, tensordict)
+        action = self.actor.read(step)
+        q = self.critics.frozen(step, action, only=[0])
+        values, others = q.detach(), list(range(1, self.num_qvalue_nets))
+        if others:  # for the logs
+            values = torch.cat(
+                [values, self.critics.frozen(step, action.detach(), others).detach()]
+            )
+        return step.reduce(-q[0]), {"state_action_value_actor": values}
 
-    def value_loss(self, tensordict: TensorDictBase) -> Term:
-        """Returns the critics' loss and their figures, with ``"td_error"`` for each critic."""
-        keys, key = self.tensor_keys, self.tensor_keys.state_action_value
-        with torch.no_grad():
-            states = acted(self, self._next_states(tensordict), [keys.action], at_next=True)
-            put(states, keys.action, self._smoothed(states.get(keys.action)))
-            later = self._values("qvalue_network", states, key, target=True, at_next=True).amin(0)
-            target = critic_target(self, tensordict, later)
-        q = one_each(key, self._values("qvalue_network", tensordict, key), target)
-        loss = self._reduce(self._distance(q, target.expand_as(q)).sum(0), tensordict)
-        return loss, {
-            "td_error": (q.detach() - target).square(),
-            "pred_value": q.detach(),
-            "next_state_value": later.squeeze(-1),
-            "target_value": target,
-        }
+    def joined(self, tensordict: TensorDictBase, critics: Part, actor: Part) -> TensorDictBase:
+        """Packs the results of the two parts, and writes the priorities."""
+        terms = {"loss_actor": actor[0], "loss_qvalue": critics[0], **actor[1], **critics[1]}
+        Step(self, tensordict).write(self.tensor_keys.priority, terms.pop("td_error").amax(0))
+        return self.pack(terms)
 
-    def _smoothed(self, action: Tensor) -> Tensor:
-        low, high = self.min_action, self.max_action
+    def _next_value(self, step: Step) -> Tensor:
+        action, low, high = self.actor.target.read(step.next), self.min_action, self.max_action
         sizes = zip(reversed(low.shape), reversed(action.shape), strict=False)
         if low.ndim > action.ndim or any(n != 1 and n != size for n, size in sizes):
             raise ValueError(
                 f"{self.tensor_keys.action!r} has shape {list(action.shape)}, but its bounds have "
                 f"shape {list(low.shape)}. Pass the bounds or the action_spec of one environment."
             )
-        noise = (self.policy_noise * torch.randn_like(action)).clamp(
-            -self.noise_clip, self.noise_clip
-        )
-        return (action + noise).clamp(low, high).to(action.dtype)
-
-    def _actor_values(self, states: TensorDictBase, critics: slice) -> Tensor:
-        key = self.tensor_keys.state_action_value
-        return self._values("qvalue_network", states, key, held_out=True, only=critics).squeeze(-1)
-
-    def _joined(self, critics: Term, actor: Term, tensordict: TensorDictBase) -> TensorDictBase:
-        terms = {"loss_actor": actor[0], "loss_qvalue": critics[0], **actor[1], **critics[1]}
-        store(tensordict, self.tensor_keys.priority, terms.pop("td_error").amax(0))
-        return unbatched(terms)
-
-    def _add_scale(self, name: str, value: float) -> None:
-        if not value >= 0:
-            raise ValueError(f"{name} must be at least 0, got {value}.")
-        self._register_coefficient(name, value, self._device())
+        noise = torch.randn_like(action)
+        action = smoothed_action(action, noise, self.policy_noise, self.noise_clip, low, high)
+        return self.critics.target(step.next, action).amin(0)
 
 
-def _limits(spec: Any, bounds: Any) -> tuple[Tensor, Tensor]:
+def _limits(
+    spec: TensorSpec | None, bounds: Sequence[float | Tensor] | None
+) -> tuple[Tensor, Tensor]:
     """Returns the lowest and the highest action, in one shape."""
-    if (spec is None) == (bounds is None):
+    if spec is not None and bounds is None:
+        # A composite's own shape is that of a batch of environments.
+        first, action = (0,) * spec.ndim if isinstance(spec, Composite) else (), lone_action(spec)
+        if not isinstance(action, Bounded):
+            raise TypeError(f"action_spec must be Bounded, got {action}. Pass bounds instead.")
+        return action.low[first], action.high[first]
+    if spec is not None or bounds is None:
         raise ValueError("Give either action_spec or bounds, to keep the noisy actions within.")
-    if spec is not None:
-        first: tuple[int, ...] = ()
-        if isinstance(spec, Composite):  # its own shape is that of a batch of environments
-            leaves, first = list(spec.values(True, True)), (0,) * spec.ndim
-            spec = leaves[0] if len(leaves) == 1 else spec.get("action", spec)
-        if not isinstance(spec, Bounded):
-            raise TypeError(f"action_spec must be Bounded, got {spec}. Pass bounds instead.")
-        return spec.low[first], spec.high[first]
     limits = [1.0 * torch.as_tensor(x).detach() for x in bounds]
     if len(limits) != 2 or not (limits[0] <= limits[1]).all():
         raise ValueError(f"bounds must be a pair (low, high) with low <= high, got {bounds}.")

@@ -1,16 +1,20 @@
 """TD3 with behaviour cloning, for offline data."""
 
-from collections.abc import Sequence
+import math
 
-import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from torchrl_modules_ref._core.checks import check_same_shape, require
 from torchrl_modules_ref.data import TensorSpec
-from torchrl_modules_ref.objectives._calls import takes_tensors
-from torchrl_modules_ref.objectives._deterministic import acted
-from torchrl_modules_ref.objectives.td3 import TD3Loss, Term
+from torchrl_modules_ref.functional import td3_bc_loss
+from torchrl_modules_ref.objectives.td3 import TD3Loss
+from torchrl_modules_ref.objectives.toolkit import (
+    Networks,
+    Part,
+    Step,
+    check_same_shape,
+    takes_tensors,
+)
 
 
 class TD3BCLoss(TD3Loss):
@@ -27,7 +31,8 @@ class TD3BCLoss(TD3Loss):
 
     Args:
         actor_network: A policy whose actions are differentiable.
-        qvalue_network: A critic of a state and an action, or a list of them.
+        qvalue_network: A critic of a state and an action, a list of them, or a function that
+            builds one.
         action_spec: A bounded spec of the action, or a composite that holds it.
         bounds: The lowest and the highest action. Give these or ``action_spec``.
         num_qvalue_nets: The number of critics.
@@ -58,10 +63,10 @@ class TD3BCLoss(TD3Loss):
         >>> critic = ValueOperator(lambda s, a: s - a[:, :1], ["observation", "action"])
         >>> loss = TD3BCLoss(Actor(network), critic, bounds=(-9, 9), alpha=3)
         >>> data = TensorDict(observation=[[1.0], [3.0]], action=[[5.0, 2], [4, 0]], batch_size=[2])
-        >>> value, figures = loss.actor_loss(data)
-        >>> figures["bc_loss"].item(), ((2 - 5) ** 2 + (1 - 2) ** 2 + (6 - 4) ** 2 + 3**2) / 4
+        >>> value, metrics = loss.actor_loss(data)
+        >>> metrics["bc_loss"].item(), ((2 - 5) ** 2 + (1 - 2) ** 2 + (6 - 4) ** 2 + 3**2) / 4
         (5.75, 5.75)
-        >>> figures["state_action_value_actor"], figures["lmbd"]
+        >>> metrics["state_action_value_actor"], metrics["lmbd"]
         (tensor([-1., -3.]), tensor(1.5000))
         >>> value.item(), -1.5 * (-1 - 3) / 2 + 5.75
         (8.75, 8.75)
@@ -73,10 +78,12 @@ class TD3BCLoss(TD3Loss):
         (4.5, 4.5)
     """
 
+    alpha: Tensor
+
     def __init__(
         self,
         actor_network: nn.Module,
-        qvalue_network: nn.Module | Sequence[nn.Module],
+        qvalue_network: Networks,
         *,
         action_spec: TensorSpec | None = None,
         bounds: tuple[float | Tensor, float | Tensor] | None = None,
@@ -107,29 +114,24 @@ class TD3BCLoss(TD3Loss):
             reduction=reduction,
             use_prioritized_weights=use_prioritized_weights,
         )
-        self._add_scale("alpha", alpha)
+        self.register_coeff_buffer("alpha", alpha, within=(0, math.inf))
         self.out_keys = [*self.out_keys[:2], "bc_loss", "lmbd", *self.out_keys[2:]]
 
     @takes_tensors
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Computes both terms, and writes the priorities into ``tensordict``."""
-        return self._joined(self.qvalue_loss(tensordict), self.actor_loss(tensordict), tensordict)
+        return self.joined(tensordict, self.qvalue_loss(tensordict), self.actor_loss(tensordict))
 
-    def actor_loss(self, tensordict: TensorDictBase) -> Term:
+    def actor_loss(self, tensordict: TensorDictBase) -> Part:
         """Returns the actor's loss, and ``"state_action_value_actor"``, ``"bc_loss"`` and ``"lmbd"``."""
-        key = self.tensor_keys.action
-        stored, states = require(tensordict, key, self), acted(self, tensordict, [key])
-        action, q = states.get(key), self._actor_values(states, slice(1))[0]
-        check_same_shape(key, stored, "the actor's action", action)
-        distance = (action - stored).square().reshape(*q.shape, -1).mean(-1)
-        scale = self._average(q.abs(), tensordict)
-        lmbd = torch.where(scale == 0, 0, self.alpha / scale).to(q.dtype)
-        return self._reduce(distance - lmbd * q, tensordict), {
-            "state_action_value_actor": q.detach(),
-            "bc_loss": self._average(distance, tensordict),
-            "lmbd": lmbd,
-        }
+        step = Step(self, tensordict)
+        action, stored = self.actor.read(step), step.action
+        (q,) = self.critics.frozen(step, action, only=[0])
+        check_same_shape(self.tensor_keys.action, stored, "the actor's action", action)
+        losses, distance, lmbd = td3_bc_loss(q, action, stored, self.alpha, step.mask(q))
+        metrics = {"state_action_value_actor": q.detach(), "bc_loss": step.average(distance)}
+        return step.reduce(losses), metrics | {"lmbd": lmbd}
 
-    def qvalue_loss(self, tensordict: TensorDictBase) -> Term:
-        """Returns the critics' loss and their figures, as :meth:`TD3Loss.value_loss` does."""
+    def qvalue_loss(self, tensordict: TensorDictBase) -> Part:
+        """Returns the critics' loss and their metrics, as :meth:`TD3Loss.value_loss` does."""
         return self.value_loss(tensordict)

@@ -1,19 +1,25 @@
 """Truncated quantile critics."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass
 
-import torch
-from tensordict import NestedKey, TensorDictBase
+from tensordict import TensorDictBase
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from torchrl_modules_ref._core.checks import check_same_shape, require
-from torchrl_modules_ref._core.keys import next_key
 from torchrl_modules_ref.data import TensorSpec
-from torchrl_modules_ref.objectives._actions import check_probabilistic
-from torchrl_modules_ref.objectives._calls import hooked, takes_tensors
-from torchrl_modules_ref.objectives._soft import SAC_KEYS, SCALARS, TERMS, Part, acted, gather_terms
-from torchrl_modules_ref.objectives._temperature import TemperedLoss
+from torchrl_modules_ref.functional import (
+    quantile_huber_loss,
+    soft_policy_loss,
+    truncated_quantiles,
+)
+from torchrl_modules_ref.objectives.tempered import TemperedLoss
+from torchrl_modules_ref.objectives.toolkit import (
+    Key,
+    Networks,
+    Part,
+    ReplayKeys,
+    Step,
+    takes_tensors,
+)
 from torchrl_modules_ref.objectives.value.choice import ValueEstimators
 
 
@@ -35,7 +41,8 @@ class TQCLoss(TemperedLoss):
 
     Args:
         actor_network: A probabilistic actor whose samples are differentiable.
-        qvalue_network: A critic of a state and an action with :math:`M` outputs, or a list of them.
+        qvalue_network: A critic of a state and an action with :math:`M` outputs, a list of them,
+            or a function that builds one.
         num_qvalue_nets: :math:`N`.
         top_quantiles_to_drop_per_net: :math:`d`, from 0 to :math:`M - 1`.
         alpha_init: The first temperature.
@@ -50,7 +57,7 @@ class TQCLoss(TemperedLoss):
         deactivate_vmap: A speed hint without effect: the critics are called directly.
         skip_done_states: Without effect: the next state of a terminated step never counts.
         use_prioritized_weights: Whether to weigh by ``"priority_weight"``. ``"auto"``: if present.
-        scalar_output_mode: With ``reduction="none"``, ``"non_tensor"`` keeps the figures that are
+        scalar_output_mode: With ``reduction="none"``, ``"non_tensor"`` keeps the metrics that are
             single numbers, as non-tensor entries. Otherwise they are left out.
 
     Keys:
@@ -89,13 +96,19 @@ class TQCLoss(TemperedLoss):
         {'log_prob': tensor(-3.)}
     """
 
-    default_keys = SAC_KEYS
+    @dataclass
+    class default_keys(ReplayKeys):
+        value: Key = "state_value"
+        state_action_value: Key = "state_action_value"
+        log_prob: Key = "action_log_prob"
+
+    tensor_keys: default_keys
     SUPPORTED_VALUE_ESTIMATORS = (ValueEstimators.TD0,)
 
     def __init__(
         self,
         actor_network: nn.Module,
-        qvalue_network: nn.Module | Sequence[nn.Module],
+        qvalue_network: Networks,
         *,
         num_qvalue_nets: int = 5,
         top_quantiles_to_drop_per_net: int = 2,
@@ -114,41 +127,53 @@ class TQCLoss(TemperedLoss):
         scalar_output_mode: str | None = None,
     ) -> None:
         super().__init__()
-        check_probabilistic(actor_network, self)
-        self._configure(reduction, use_prioritized_weights, scalar_output_mode=scalar_output_mode)
+        self.configure(reduction, use_prioritized_weights, scalar_output_mode=scalar_output_mode)
         dropped = top_quantiles_to_drop_per_net
         if not isinstance(dropped, int) or dropped < 0:
             raise ValueError(
                 f"top_quantiles_to_drop_per_net must be an integer, 0 or more, got {dropped!r}."
             )
         self.num_qvalue_nets, self.top_quantiles_to_drop_per_net = num_qvalue_nets, dropped
-        self._add_network("actor_network", actor_network)
-        self._add_network(
-            "qvalue_network", qvalue_network, delay_qvalue, separate_losses, num_qvalue_nets
+        self.actor = self.add_network("actor_network", actor_network, stochastic=True)
+        self.critics = self.add_network(
+            "qvalue_network",
+            qvalue_network,
+            "state_action_value",
+            count=num_qvalue_nets,
+            target=delay_qvalue,
+            actor=self.actor,
+            separate=separate_losses,
         )
-        self._add_temperature(
+        self.add_temperature(
             alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy, action_spec
         )
-        self._declare_outputs(TERMS, SCALARS)
+        self.declare_outputs(["loss_actor", "loss_qvalue", "loss_alpha", "alpha", "entropy"])
         self.make_value_estimator()
-
-    @property
-    def in_keys(self) -> list[NestedKey]:
-        """The keys that the loss reads."""
-        return self._step_keys()
 
     @takes_tensors
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Computes every term, and writes the priorities into ``tensordict``."""
-        critics, actor = self.qvalue_v2_loss(tensordict), self.actor_loss(tensordict)
-        return self._outputs(gather_terms(self, tensordict, critics, actor), tensordict)
+        step = Step(self, tensordict)
+        loss_qvalue, errors = self.qvalue_v2_loss(tensordict)
+        loss_actor, drawn = self.actor_loss(tensordict)
+        terms = {"loss_actor": loss_actor, "loss_qvalue": loss_qvalue}
+        terms |= self.temperature_terms(step, drawn["log_prob"])
+        step.write(self.tensor_keys.priority, errors["td_error"])
+        return self.pack(terms, step)
 
-    def actor_loss(self, tensordict: TensorDictBase) -> Part:
-        """Returns the actor's loss, and ``"log_prob"`` for :meth:`alpha_loss`."""
-        states, log_prob = acted(self, tensordict, self.actor_network)
-        value = self._quantiles(states, log_prob.shape, held_out=True).mean((-2, -1))
-        losses = self.alpha * log_prob - value
-        return self._reduce(losses, tensordict), {"log_prob": log_prob.detach()}
+    def compute_target(self, tensordict: TensorDictBase) -> Tensor:
+        """Returns :math:`y`, of shape ``[*batch, K]``, in ascending order and without a gradient."""
+        step, dropped = Step(self, tensordict), self.top_quantiles_to_drop_per_net
+        action, log_pi = self.draw(self.actor.target.policy(step.next))
+        theta = self.critics.target.read(step.next, action)
+        if theta.shape[1:-1] != log_pi.shape or theta.shape[-1] <= dropped:
+            raise ValueError(
+                f"{self.tensor_keys.state_action_value!r} has shape {list(theta.shape[1:])}, but needs "
+                f"{list(log_pi.shape)} and then a dimension with more than "
+                f"top_quantiles_to_drop_per_net={dropped} quantiles."
+            )
+        z = truncated_quantiles(theta, dropped)
+        return step.td_target(z - self.alpha * log_pi.unsqueeze(-1), atoms=True)
 
     def qvalue_v2_loss(self, tensordict: TensorDictBase) -> Part:
         """Returns the critics' loss, and ``"td_error"``.
@@ -175,64 +200,19 @@ class TQCLoss(TemperedLoss):
             tensor([0.2500, 1.7500, 2.5000, 3.2500])
             >>> error, tau = y - theta[..., None], torch.tensor([[1], [3], [5]]) / 6
             >>> huber = torch.where(error.abs() < 1, error**2 / 2, error.abs() - 0.5)
-            >>> value, figures = loss.qvalue_v2_loss(data)
+            >>> value, metrics = loss.qvalue_v2_loss(data)
             >>> value, ((tau - 1.0 * (error < 0)).abs() * huber).sum() / (3 * 4)
             (tensor(0.6814), tensor(0.6814))
-            >>> figures["td_error"], error.abs().mean((1, 2))
+            >>> metrics["td_error"], error.abs().mean((1, 2))
             (tensor(2.4375), tensor([1.6875, 2.4375]))
         """
-        target = self.compute_target(tensordict)
-        quantiles = self._quantiles(tensordict, target.shape[:-1])
-        losses, errors = pairwise_means(quantiles, target)
-        loss = self._reduce(losses.mean(-1).sum(-1), tensordict)
-        return loss, {"td_error": errors.mean(-1).amax(-1)}
+        step, y = Step(self, tensordict), self.compute_target(tensordict)
+        losses, errors = quantile_huber_loss(self.critics.read(step), y)
+        return step.reduce(losses.mean(-1).sum(0)), {"td_error": errors.mean(-1).amax(0)}
 
-    @hooked
-    def compute_target(self, tensordict: TensorDictBase) -> Tensor:
-        """Returns :math:`y`, of shape ``[*batch, K]``, in ascending order and without a gradient."""
-        with torch.no_grad():
-            states, log_prob = acted(self, self._next_states(tensordict), self.actor_network, True)
-            atoms = self._quantiles(states, log_prob.shape, target=True, at_next=True)
-        kept = self.num_qvalue_nets * (atoms.shape[-1] - self.top_quantiles_to_drop_per_net)
-        atoms = atoms.flatten(-2).sort().values[..., :kept] - self.alpha * log_prob.unsqueeze(-1)
-        key = next_key(self.tensor_keys.reward)
-        reward = require(tensordict, key, self)
-        check_same_shape(key, reward, "one value for each sample", atoms[..., :1])
-        return self._td_target(tensordict.copy().set(key, reward.expand_as(atoms)), atoms)
-
-    def _quantiles(self, states: TensorDictBase, samples: torch.Size, **which: bool) -> Tensor:
-        """Returns the critics' outputs, ``[*samples, N, M]``."""
-        key, dropped = self.tensor_keys.state_action_value, self.top_quantiles_to_drop_per_net
-        quantiles = self._values("qvalue_network", states, key, **which)
-        if quantiles.shape[1:-1] != samples or quantiles.shape[-1] <= dropped:
-            raise ValueError(
-                f"{key!r} has shape {list(quantiles.shape[1:])}, but needs {list(samples)} and then "
-                f"a dimension with more than top_quantiles_to_drop_per_net={dropped} quantiles."
-            )
-        return quantiles.movedim(0, -2)
-
-
-def pairwise_means(quantiles: Tensor, atoms: Tensor) -> tuple[Tensor, Tensor]:
-    """Averages each quantile's loss and absolute error, ``[..., N, M]``, over sorted ``[..., K]``.
-
-    The loss of θ is a polynomial in y on each of four ranges, which θ − 1, θ and θ + 1 divide. So
-    running sums of the atoms give it, and no table of all N M K pairs is needed.
-    """
-    dtype, count = torch.promote_types(quantiles.dtype, torch.float32), quantiles.shape[-1]
-    centre = atoms.to(dtype).mean(-1, keepdim=True)  # keeps the sums of squares small
-    y, theta = atoms - centre, quantiles.flatten(-2) - centre
-    with torch.no_grad():
-        edges = torch.searchsorted(y.contiguous(), torch.cat([theta - 1, theta, theta + 1], -1))
-        edges = edges.expand(3, *edges.shape)
-        running = F.pad(torch.stack([torch.ones_like(y), y, y.square()]).cumsum(-1), (1, 0))
-        low, middle, high = running.gather(-1, edges).chunk(3, -1)  # each has Σ1, Σy and Σy²
-        tau = (torch.arange(theta.shape[-1], dtype=dtype, device=y.device) % count + 0.5) / count
-        below, above = (1 - tau) * low, tau * (running[..., -1:] - high)
-        near = (1 - tau) * (middle - low) + tau * (high - middle)
-        constant = near[2] / 2 + above[1] - below[1] - (above[0] + below[0]) / 2
-        slope = below[0] - above[0] - near[1]
-        balance = running[:2, ..., -1:] - 2 * middle[:2]
-        errors = balance[1] - theta * balance[0]
-    losses = constant + (slope + near[0] / 2 * theta) * theta
-    losses, errors = ((x / atoms.shape[-1]).to(quantiles.dtype) for x in (losses, errors))
-    return losses.reshape(quantiles.shape), errors.reshape(quantiles.shape)
+    def actor_loss(self, tensordict: TensorDictBase) -> Part:
+        """Returns the actor's loss, and ``"log_prob"`` for :meth:`alpha_loss`."""
+        step = Step(self, tensordict)
+        action, log_pi = self.draw(self.actor.policy(step))
+        q = self.critics.frozen.read(step, action).mean((0, -1))
+        return step.reduce(soft_policy_loss(q, log_pi, self.alpha)), {"log_prob": log_pi.detach()}

@@ -1,6 +1,7 @@
 import torch
 
 from tests.objectives.cases import LossCase
+from tests.objectives.networks import continuous_steps
 from tests.steps import random_steps
 
 CONSERVATIVE = {
@@ -29,6 +30,14 @@ def cql(n, **options):
     return n.p.CQLLoss(n.gaussian(), n.critic(), **{"alpha_init": 0.4, "num_random": 3} | options)
 
 
+def ending_in_place(*batch):
+    """After a termination TorchRL draws from π(· | s'), and we from π(· | s). Here they are one."""
+    steps = continuous_steps(*batch)
+    later = steps["next"]
+    later["observation"] = steps["observation"].where(later["terminated"], later["observation"])
+    return steps
+
+
 def discrete_cql(n, **options):
     return n.p.DiscreteCQLLoss(n.p.QValueActor(n.mlp(3, 4), spec=n.p.Categorical(4)), **options)
 
@@ -54,6 +63,7 @@ CASES = {
     "CQLLoss": LossCase(
         cql,
         CONSERVATIVE,
+        ending_in_place,
         writes=CQL_WRITES,
         options=[
             {"temperature": 2.0, "min_q_weight": 3.0, "loss_function": "l2", "reduction": "sum"},
@@ -68,6 +78,7 @@ CASES = {
             n, with_lagrange=True, lagrange_thresh=1.5, max_q_backup=True, **options
         ),
         CONSERVATIVE | {"loss_alpha_prime": {"log_alpha_prime"}},
+        ending_in_place,
         writes=CQL_WRITES,
         differs={"weight": "TorchRL weighs the penalty, but not its multiplier's loss"},
     ),

@@ -129,6 +129,7 @@ def test_nan_observation_after_termination(make):
     close(make()(data)["advantage"], expected)
 
 
+@pytest.mark.slow
 def test_copies_and_compilation(make):
     data, estimator = random_steps(2, 5), make()
     expected = estimator(data.clone())

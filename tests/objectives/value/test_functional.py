@@ -249,6 +249,7 @@ def test_nan_after_termination_stays_out_of_the_gradients():
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.slow
 def test_compiles_whole(backend):
     inputs = (torch.tensor(0.9), 0.8, *steps(3, 11, 1))
     torch.testing.assert_close(

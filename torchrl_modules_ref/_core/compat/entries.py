@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from tensordict import NestedKey, NonTensorData, NonTensorStack, TensorDict, TensorDictBase
 from tensordict import lazy_stack as _lazy_stack
+from tensordict.base import _is_leaf_nontensor
 from tensordict.utils import expand_as_right, is_non_tensor
 from torch import Tensor
 
@@ -24,6 +25,11 @@ KeyTree = dict[str, Any]
 def entries(tensordict: TensorDictBase) -> dict[str, Any]:
     """Returns the top-level entries. Do not change the result."""
     return tensordict._tensordict if type(tensordict) is TensorDict else dict(tensordict.items())
+
+
+def leaf_keys(tensordict: TensorDictBase) -> list[NestedKey]:
+    """Lists the entries that are not nested tensordicts, strings included."""
+    return list(tensordict.keys(True, True, is_leaf=_is_leaf_nontensor))
 
 
 def wrap(values: dict[str, Any], batch_size: torch.Size, device: Any = None) -> TensorDict:

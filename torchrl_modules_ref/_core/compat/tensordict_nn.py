@@ -1,7 +1,6 @@
 """The private parts of tensordict's modules, and of torch's, which they are built on."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import (
@@ -115,16 +114,6 @@ def with_options_of(
 ) -> TensorDictSequential:
     """Gives ``sequence`` the options with which ``model`` was made."""
     return model._keep_options(sequence)
-
-
-def children_of(module: nn.Module) -> Mapping[str, Any]:
-    """Returns the submodules by name, without the failed look-up that ``getattr`` starts with."""
-    return module._modules
-
-
-def buffer_of(module: TensorDictModuleBase, name: str) -> Tensor:
-    """Returns a buffer, without the failed look-up that ``getattr`` starts with."""
-    return module._buffers[name]
 
 
 def registered_tensors(network: nn.Module) -> list[Tensor]:

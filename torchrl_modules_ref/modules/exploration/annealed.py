@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchrl_modules_ref._core.checks import check_positive_int, require
 from torchrl_modules_ref._core.coefficients import ModuleWithCoefficients
-from torchrl_modules_ref._core.compat.tensordict_nn import buffer_of
+from torchrl_modules_ref._core.compat.modules import buffer_slots
 from torchrl_modules_ref._core.keys import as_key, key_path
 from torchrl_modules_ref._core.modes import ExplorationType, exploration_type
 from torchrl_modules_ref.data import Composite, TensorSpec
@@ -58,7 +58,7 @@ class Annealed(ModuleWithCoefficients):
         if frames < 0:
             raise ValueError(f"frames must be 0 or more, got {frames}.")
         now, start, end = (
-            buffer_of(self, self._strength + suffix) for suffix in ("", "_init", "_end")
+            buffer_slots(self)[self._strength + suffix] for suffix in ("", "_init", "_end")
         )
         now.copy_(torch.maximum(now - (start - end) * (frames / self.annealing_num_steps), end))
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torchrl_modules_ref._core.checks import check_positive_int
-from torchrl_modules_ref._core.compat.tensordict_nn import children_of
+from torchrl_modules_ref._core.compat.modules import child_slots
 from torchrl_modules_ref.modules.exploration.noisy import NoisyLazyLinear, NoisyLinear
 from torchrl_modules_ref.modules.networks.layers import (
     LayerKwargs,
@@ -118,7 +118,7 @@ class MLP(Layers):
     def forward(self, *inputs: Tensor) -> Tensor:
         """Runs the layers on the inputs, joined along their last dimension."""
         x = inputs[0] if len(inputs) == 1 else torch.cat(inputs, -1)
-        layers = children_of(self)
+        layers = child_slots(self)
         width = self.in_features or getattr(layers["0"], "in_features", 0)
         if width and x.shape[-1:] != (width,):  # a lazy layer's is 0 until its first call
             raise ValueError(

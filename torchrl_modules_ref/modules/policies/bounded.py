@@ -8,7 +8,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from torchrl_modules_ref._core.checks import require
-from torchrl_modules_ref._core.compat.tensordict_nn import buffer_of
+from torchrl_modules_ref._core.compat.modules import buffer_slots
 from torchrl_modules_ref._core.dispatching import dispatched
 from torchrl_modules_ref._core.keys import as_keys, key_path
 from torchrl_modules_ref.data import Bounded, TensorSpec
@@ -71,7 +71,7 @@ class TanhModule(TensorDictModuleBase):
         values = [require(tensordict, key, self, "Put the network first.") for key in self.in_keys]
         for key, name, value in zip(self.out_keys_source, self._names, values, strict=True):
             low, high = (
-                buffer_of(self, f"{name}_{end}").to(value.dtype) for end in ("low", "high")
+                buffer_slots(self)[f"{name}_{end}"].to(value.dtype) for end in ("low", "high")
             )
             share = value.tanh()
             if self.clamp:

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from torchrl_modules_ref._core.checks import check_choice, check_positive_int, require
 from torchrl_modules_ref._core.compat.entries import any_true, look_up, put
-from torchrl_modules_ref._core.compat.tensordict_nn import children_of, weight_names
+from torchrl_modules_ref._core.compat.modules import child_slots
+from torchrl_modules_ref._core.compat.tensordict_nn import weight_names
 from torchrl_modules_ref._core.compat.tracing import is_readable
 from torchrl_modules_ref._core.dispatching import dispatched
 from torchrl_modules_ref._core.keys import as_key, as_keys, next_key
@@ -80,7 +81,7 @@ class RecurrentModule(TensorDictModuleBase):
 
     @property
     def _network(self) -> RecurrentNetwork:
-        return children_of(self)[self._network_name]
+        return child_slots(self)[self._network_name]
 
     @property
     def recurrent_mode(self) -> bool:

@@ -1,10 +1,12 @@
 """The switch between single steps and sequences."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 from torchrl_modules_ref._core.checks import check_choice
+from torchrl_modules_ref._core.compat.recomputation import around_each_resumption
 from torchrl_modules_ref._core.modes import thread_modes
 
 
@@ -36,6 +38,14 @@ class set_recurrent_mode:
         thread_modes.recurrent, thread_modes.outer_recurrent = thread_modes.outer_recurrent
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        if inspect.isgeneratorfunction(function):
+            return around_each_resumption(self.clone, function)
+        if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+            raise TypeError(
+                "set_recurrent_mode holds for a thread, which coroutines share. Use a with block "
+                f"inside {function.__name__}, around code that does not await."
+            )
+
         @functools.wraps(function)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             with set_recurrent_mode(self.mode):  # torch.compile enters only blocks made inside

@@ -1,5 +1,7 @@
 """Acting with a policy that was trained on windows of steps."""
 
+from dataclasses import dataclass
+
 import torch
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase, TensorDictModuleWrapper
@@ -8,13 +10,17 @@ from torch.nn import functional as F
 
 from torchrl_modules_ref._core.checks import check_positive_int, require
 from torchrl_modules_ref._core.dispatching import dispatched
-from torchrl_modules_ref._core.keys import Keys, renamed
+from torchrl_modules_ref._core.keys import Key, renamed
 from torchrl_modules_ref.data import Composite, TensorSpec
 from torchrl_modules_ref.modules.policies.action_spaces import action_spec_of
 
-DEFAULT_KEYS = Keys(
-    observation="observation", action="action", return_to_go="return_to_go", out_action="action"
-)
+
+@dataclass
+class WindowKeys:
+    observation: Key = "observation"
+    action: Key = "action"
+    return_to_go: Key = "return_to_go"
+    out_action: Key = "action"
 
 
 class DecisionTransformerInferenceWrapper(TensorDictModuleWrapper):
@@ -66,7 +72,7 @@ class DecisionTransformerInferenceWrapper(TensorDictModuleWrapper):
         super().__init__(policy if device is None else policy.to(device))
         self.inference_context = check_positive_int("inference_context", inference_context)
         self._given_spec = None if spec is None else spec.clone().to(device)
-        self.tensor_keys = DEFAULT_KEYS
+        self.tensor_keys = WindowKeys()
 
     def set_tensor_keys(self, **kwargs: NestedKey | None) -> None:
         """Changes the keys. The policy must use the same ones.
@@ -75,7 +81,7 @@ class DecisionTransformerInferenceWrapper(TensorDictModuleWrapper):
             **kwargs: A key for any of the windows ``observation``, ``action`` and ``return_to_go``,
                 or for ``out_action``, which the policy writes. ``None`` restores the default.
         """
-        self.tensor_keys = renamed(self.tensor_keys, DEFAULT_KEYS, kwargs, self)
+        self.tensor_keys = renamed(self.tensor_keys, WindowKeys(), kwargs, self)
 
     @property
     def in_keys(self) -> list[NestedKey]:

@@ -1,11 +1,12 @@
 """The base class of the value estimators."""
 
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
-from tensordict import NestedKey, TensorDictBase
+from tensordict import TensorDictBase
 from tensordict.nn import skip_existing as skipping_existing
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchrl_modules_ref._core.checks import (
     check_positive_int,
@@ -15,12 +16,22 @@ from torchrl_modules_ref._core.checks import (
 )
 from torchrl_modules_ref._core.coefficients import ModuleWithCoefficients
 from torchrl_modules_ref._core.compat.entries import look_up
-from torchrl_modules_ref._core.keys import STEP_KEYS, Keys, as_key, next_key, renamed
+from torchrl_modules_ref._core.keys import Key, as_key, next_key, renamed
 from torchrl_modules_ref._core.modes import replaying
 from torchrl_modules_ref._core.recurrence.inputs import as_flag
-from torchrl_modules_ref.objectives._calls import takes_tensors
-from torchrl_modules_ref.objectives._evaluation import HeldOut, evaluate, next_states
-from torchrl_modules_ref.objectives._reduction import per_sample, standardize
+from torchrl_modules_ref.functional import standardize
+from torchrl_modules_ref.objectives.toolkit import States, StepKeys, aligned, takes_tensors
+from torchrl_modules_ref.objectives.toolkit.running import inputs_of
+from torchrl_modules_ref.objectives.toolkit.states import following
+from torchrl_modules_ref.objectives.value.critic import Critic
+
+
+@dataclass
+class EstimatorKeys(StepKeys):
+    advantage: Key = "advantage"
+    value_target: Key = "value_target"
+    value: Key = "state_value"
+    steps_to_next_obs: Key = "steps_to_next_obs"
 
 
 class ValueEstimatorBase(ModuleWithCoefficients):
@@ -35,9 +46,6 @@ class ValueEstimatorBase(ModuleWithCoefficients):
             observations. Without a critic, they flow to the stored values instead.
         skip_existing: Whether to use values that the tensordict has already. Defaults to
             tensordict's ``skip_existing()`` mode.
-        advantage_key: The key of the advantage.
-        value_target_key: The key of the value target.
-        value_key: The key of the critic's output.
         device: Where to keep γ and λ.
         deactivate_vmap: A speed hint without effect: the critic is called directly.
         value_chunk_size: Saves memory by giving the critic this many rows at a time.
@@ -67,34 +75,26 @@ class ValueEstimatorBase(ModuleWithCoefficients):
         tensor([4.])
     """
 
-    default_keys: ClassVar[Keys] = STEP_KEYS(
-        advantage="advantage",
-        value_target="value_target",
-        value="state_value",
-        steps_to_next_obs="steps_to_next_obs",
-    )
+    default_keys: ClassVar[type[EstimatorKeys]] = EstimatorKeys
     gamma: Tensor
     time_dim: int | None = None
     average_rewards = False
-    value_network: Any
+    value_network: nn.Module | None
 
     def __init__(
         self,
         *,
-        value_network: Any,
+        value_network: nn.Module | None,
         shifted: bool = False,
         differentiable: bool = False,
         skip_existing: bool | None = None,
-        advantage_key: NestedKey | None = None,
-        value_target_key: NestedKey | None = None,
-        value_key: NestedKey | None = None,
         device: torch.device | str | None = None,
         deactivate_vmap: bool = False,
         value_chunk_size: int | None = None,
         num_chunks: int | None = None,
         value_chunk_dim: int = 0,
         shifted_budget: int = 1,
-        group_key: NestedKey | None = None,
+        group_key: Key | None = None,
     ) -> None:
         super().__init__()
         if value_network is not None and not self.is_tdmodule_compatible(value_network):
@@ -105,6 +105,7 @@ class ValueEstimatorBase(ModuleWithCoefficients):
         if value_chunk_size is not None and num_chunks is not None:
             raise ValueError("Give value_chunk_size or num_chunks, not both.")
         self.__dict__["value_network"] = value_network  # it belongs to a loss, which saves it
+        self._critic = None if value_network is None else Critic(value_network)
         self.differentiable, self.skip_existing = differentiable, skip_existing
         self.value_chunk_size, self.num_chunks = (
             None if count is None else check_positive_int(name, count)
@@ -112,24 +113,24 @@ class ValueEstimatorBase(ModuleWithCoefficients):
         )
         self.value_chunk_dim = value_chunk_dim
         self.group_key = None if group_key is None else as_key(group_key, "group_key")
-        self._device = device
+        self._coefficient_device = device
         self.tensor_keys = self.default_keys()
-        self.set_keys(advantage=advantage_key, value_target=value_target_key, value=value_key)
+        self.set_keys()
 
-    def set_keys(self, **kwargs: NestedKey | None) -> None:
+    def set_keys(self, **kwargs: Key | list[Key] | None) -> None:
         """Changes the keys that the estimator reads and writes.
 
         Args:
             **kwargs: A key for each role in ``default_keys``. ``None`` restores the default.
         """
-        self.tensor_keys = renamed(self.tensor_keys, self.default_keys, kwargs, self)
+        self.tensor_keys = renamed(self.tensor_keys, self.default_keys(), kwargs, self)
         self.out_keys = [self.tensor_keys.advantage, self.tensor_keys.value_target]
 
     @property
-    def in_keys(self) -> list[NestedKey]:
+    def in_keys(self) -> list[Key]:
         """The keys that the estimator reads."""
         keys = self.tensor_keys
-        inputs = [keys.value] if self.value_network is None else self.value_network.in_keys
+        inputs = [keys.value] if self.value_network is None else inputs_of(self.value_network)
         return [*inputs, *map(next_key, [keys.reward, keys.done, keys.terminated, *inputs])]
 
     @takes_tensors
@@ -186,7 +187,7 @@ class ValueEstimatorBase(ModuleWithCoefficients):
 
     def _add_coefficient(self, name: str, value: float | Tensor) -> None:
         check_unit_interval(name, value)
-        self._register_coefficient(name, value, self._device)
+        self._register_coefficient(name, value, self._coefficient_device)
 
     def _value(
         self, tensordict: TensorDictBase, params: TensorDictBase | None, at_next: bool = False
@@ -197,21 +198,28 @@ class ValueEstimatorBase(ModuleWithCoefficients):
         skip = skipping_existing() if self.skip_existing is None else self.skip_existing
         if skip and (stored := tensordict.get(key, None)) is not None:
             return stored
-        critic, dim = HeldOut(self.value_network, params), self.value_chunk_dim
-        states = (
-            next_states(tensordict, critic.in_keys, self.tensor_keys, self)
-            if at_next
-            else tensordict
-        )
-        chunks = [states]
-        if self.num_chunks or self.value_chunk_size:
-            dim %= max(states.ndim, 1)
-            size = self.value_chunk_size
-            chunks = states.split(size, dim) if size else states.chunk(self.num_chunks, dim)
+        if self._critic is None or self._critic.module is not self.value_network:
+            self._critic = Critic(self.value_network)
+        states = States(tensordict, self.tensor_keys, type(self).__name__)
+        states = following(states, inputs_of(self.value_network)) if at_next else states
         with replaying():
-            outputs = [evaluate(critic, chunk, self, at_next=at_next) for chunk in chunks]
-        values = [require(output, self.tensor_keys.value, self) for output in outputs]
+            values = [self._critic(chunk, params) for chunk in self._chunks(states)]
+        dim = self.value_chunk_dim % max(tensordict.ndim, 1)
         return values[0] if len(values) == 1 else torch.cat(values, dim)
+
+    def _chunks(self, states: States) -> list[States]:
+        size, count = self.value_chunk_size, self.num_chunks
+        if not (size or count):
+            return [states]
+        dim = self.value_chunk_dim % max(states.data.ndim, 1)
+
+        def cut(data: TensorDictBase) -> list[TensorDictBase]:
+            return data.split(size, dim) if size else data.chunk(count, dim)
+
+        chunks = cut(states.data)
+        earlier = [None] * len(chunks) if states.before is None else cut(states.before)
+        pairs = zip(chunks, earlier, strict=True)
+        return [States(chunk, states.keys, states.reader, before) for chunk, before in pairs]
 
     def _steps(
         self, tensordict: TensorDictBase, params: TensorDictBase | None, next_value: Tensor | None
@@ -227,7 +235,9 @@ class ValueEstimatorBase(ModuleWithCoefficients):
         check_same_shape(next_key(keys.reward), reward, next_key(keys.value), next_value)
         gamma = self.gamma.to(reward.device)
         if (steps := look_up(tensordict, keys.steps_to_next_obs)) is not None:
-            gamma = gamma ** per_sample(keys.steps_to_next_obs, steps, reward).to(gamma.dtype)
+            gamma = gamma ** aligned(keys.steps_to_next_obs, steps, reward, shared=True).to(
+                gamma.dtype
+            )
         if self.average_rewards:
             reward = standardize(reward, 1e-5, group=self._groups(tensordict, reward))
         return {
@@ -250,7 +260,7 @@ class ValueEstimatorBase(ModuleWithCoefficients):
         if self.group_key is None:
             return None
         labels = require(tensordict, self.group_key, self, "Check group_key.")
-        return per_sample(self.group_key, labels, samples)
+        return aligned(self.group_key, labels, samples, shared=True)
 
     def _time_dim(self, tensordict: TensorDictBase, time_dim: int | None) -> int:
         """Returns the batch dimension of time: the given one, the one named so, or the last."""

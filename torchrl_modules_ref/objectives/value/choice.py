@@ -37,8 +37,6 @@ ESTIMATORS: dict[ValueEstimators, type[ValueEstimatorBase]] = {
     ValueEstimators.GAE: GAE,
     ValueEstimators.VTrace: VTrace,
 }
-# Those that need no value of the current state.
-TD_ESTIMATORS = (ValueEstimators.TD0, ValueEstimators.TD1, ValueEstimators.TDLambda)
 
 
 def default_value_kwargs(value_type: ValueEstimators) -> dict[str, Any]:

@@ -1,16 +1,17 @@
 """Generalised advantage estimation."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchrl_modules_ref._core.checks import check_same_shape, require
-from torchrl_modules_ref._core.keys import next_key
-from torchrl_modules_ref.objectives._reduction import per_sample, standardize
-from torchrl_modules_ref.objectives.value.base import ValueEstimatorBase
-from torchrl_modules_ref.objectives.value.functional import generalized_advantage_estimate
+from torchrl_modules_ref._core.keys import Key, next_key
+from torchrl_modules_ref.functional import generalized_advantage_estimate, standardize
+from torchrl_modules_ref.objectives.toolkit import aligned
+from torchrl_modules_ref.objectives.value.base import EstimatorKeys, ValueEstimatorBase
 
 
 class GAE(ValueEstimatorBase):
@@ -54,7 +55,11 @@ class GAE(ValueEstimatorBase):
         tensor([[ 0.7071, -0.7071]])
     """
 
-    default_keys = ValueEstimatorBase.default_keys(valid=None)
+    @dataclass
+    class default_keys(EstimatorKeys):
+        valid: Key | None = None
+
+    tensor_keys: default_keys
     lmbda: Tensor
 
     def __init__(
@@ -62,7 +67,7 @@ class GAE(ValueEstimatorBase):
         *,
         gamma: float | Tensor,
         lmbda: float | Tensor,
-        value_network: Any,
+        value_network: nn.Module | None,
         average_gae: bool = False,
         vectorized: bool | None = None,
         time_dim: int | None = None,
@@ -107,7 +112,9 @@ class GAE(ValueEstimatorBase):
             steps["next_state_value"] = torch.where(steps["done"], value, next_value)
         valid = None
         if keys.valid is not None:
-            valid = per_sample(keys.valid, require(tensordict, keys.valid, self).bool(), value)
+            valid = aligned(
+                keys.valid, require(tensordict, keys.valid, self).bool(), value, shared=True
+            )
             steps["done"] = steps["done"] | ~valid.roll(-1, dim)
         advantage, target = generalized_advantage_estimate(
             **steps, lmbda=self.lmbda.to(value.device), state_value=value, time_dim=dim

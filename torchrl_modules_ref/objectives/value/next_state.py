@@ -48,8 +48,7 @@ def next_state_value(
     reward = require(tensordict, ("next", "reward"), "next_state_value", "Add that entry.")
     if pred_next_val is not None and reward.shape == (*pred_next_val.shape, 1):
         pred_next_val = pred_next_val.unsqueeze(-1)
-    estimator = TD0Estimator(
-        gamma=gamma, value_network=operator, value_key=next_val_key, device=reward.device
-    )
+    estimator = TD0Estimator(gamma=gamma, value_network=operator, device=reward.device)
+    estimator.set_keys(value=next_val_key)
     with torch.no_grad():
         return estimator.value_estimate(tensordict, next_value=pred_next_val).squeeze(-1)

@@ -3,14 +3,14 @@
 from typing import Any
 
 from tensordict import TensorDictBase
-from torch import Tensor
+from torch import Tensor, nn
 
-from torchrl_modules_ref.objectives.value.base import ValueEstimatorBase
-from torchrl_modules_ref.objectives.value.functional import (
+from torchrl_modules_ref.functional import (
     td0_return_estimate,
     td1_return_estimate,
     td_lambda_return_estimate,
 )
+from torchrl_modules_ref.objectives.value.base import ValueEstimatorBase
 
 
 class TD0Estimator(ValueEstimatorBase):
@@ -45,7 +45,7 @@ class TD0Estimator(ValueEstimatorBase):
         self,
         *,
         gamma: float | Tensor,
-        value_network: Any,
+        value_network: nn.Module | None,
         average_rewards: bool = False,
         **options: Any,
     ) -> None:
@@ -96,7 +96,7 @@ class TD1Estimator(ValueEstimatorBase):
         self,
         *,
         gamma: float | Tensor,
-        value_network: Any,
+        value_network: nn.Module | None,
         average_rewards: bool = False,
         time_dim: int | None = None,
         **options: Any,
@@ -158,7 +158,7 @@ class TDLambdaEstimator(ValueEstimatorBase):
         *,
         gamma: float | Tensor,
         lmbda: float | Tensor,
-        value_network: Any,
+        value_network: nn.Module | None,
         average_rewards: bool = False,
         vectorized: bool = True,
         time_dim: int | None = None,

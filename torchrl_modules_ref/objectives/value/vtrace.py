@@ -1,26 +1,26 @@
 """V-trace: advantages from the steps of another policy."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from tensordict import NestedKey, TensorDictBase
-from torch import Tensor
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+from torch.distributions import Distribution
 
 from torchrl_modules_ref._core.checks import check_same_shape
-from torchrl_modules_ref._core.keys import next_key
+from torchrl_modules_ref._core.keys import Key, flat_keys, next_key
 from torchrl_modules_ref._core.modes import replaying
-from torchrl_modules_ref.objectives._actions import check_probabilistic
-from torchrl_modules_ref.objectives._evaluation import distribution
-from torchrl_modules_ref.objectives._likelihoods import (
-    flat_keys,
-    log_prob_of,
-    one_for_each,
+from torchrl_modules_ref.functional import standardize, vtrace_advantage_estimate
+from torchrl_modules_ref.objectives.toolkit import States, aligned, log_prob
+from torchrl_modules_ref.objectives.toolkit.likelihoods import (
+    acting_log_prob,
+    check_probabilistic,
     policy_keys,
-    stored_log_prob,
+    sample_dims,
 )
-from torchrl_modules_ref.objectives._reduction import standardize
-from torchrl_modules_ref.objectives.value.base import ValueEstimatorBase
-from torchrl_modules_ref.objectives.value.functional import vtrace_advantage_estimate
+from torchrl_modules_ref.objectives.toolkit.running import distribution, inputs_of
+from torchrl_modules_ref.objectives.value.base import EstimatorKeys, ValueEstimatorBase
 from torchrl_modules_ref.objectives.value.gae import GAE
 
 
@@ -70,10 +70,13 @@ class VTrace(ValueEstimatorBase):
         (tensor([[2.3125, 2.5000]]), tensor([[ 0.1250, -1.5000]]))
     """
 
-    default_keys = ValueEstimatorBase.default_keys(
-        action="action", sample_log_prob="action_log_prob"
-    )
-    actor_network: Any
+    @dataclass
+    class default_keys(EstimatorKeys):
+        action: Key | list[Key] = "action"
+        sample_log_prob: Key | list[Key] = "action_log_prob"
+
+    tensor_keys: default_keys
+    actor_network: nn.Module
     rho_thresh: Tensor
     c_thresh: Tensor
     value_estimate = GAE.value_estimate  # type: ignore[assignment]  # both need V(s) as well
@@ -82,8 +85,8 @@ class VTrace(ValueEstimatorBase):
         self,
         *,
         gamma: float | Tensor,
-        actor_network: Any,
-        value_network: Any,
+        actor_network: nn.Module,
+        value_network: nn.Module | None,
         rho_thresh: float | Tensor = 1.0,
         c_thresh: float | Tensor = 1.0,
         average_adv: bool = False,
@@ -97,14 +100,14 @@ class VTrace(ValueEstimatorBase):
         for name, limit in (("rho_thresh", rho_thresh), ("c_thresh", c_thresh)):
             if not limit > 0:
                 raise ValueError(f"{name} must be positive, got {limit}.")
-            self._register_coefficient(name, limit, self._device)
+            self._register_coefficient(name, limit, self._coefficient_device)
         self.average_adv, self.time_dim = average_adv, time_dim
         self.set_keys(**policy_keys(actor_network))
 
     @property
-    def in_keys(self) -> list[NestedKey]:
+    def in_keys(self) -> list[Key]:
         """The keys that the estimator reads."""
-        keys, inputs = self.tensor_keys, list(self.actor_network.in_keys)
+        keys, inputs = self.tensor_keys, list(inputs_of(self.actor_network))
         return flat_keys(super().in_keys, keys.sample_log_prob, keys.action, inputs)
 
     def _estimate(
@@ -113,20 +116,19 @@ class VTrace(ValueEstimatorBase):
         value: Tensor,
         next_value: Tensor,
         time_dim: int | None,
-        policy: Any = None,
+        policy: Distribution | None = None,
     ) -> tuple[Tensor, Tensor]:
         keys, steps = self.tensor_keys, self._steps(tensordict, None, next_value)
         check_same_shape(keys.value, value, next_key(keys.reward), steps["reward"])
+        states = States(self._with_time_named(tensordict, time_dim), keys, type(self).__name__)
         with torch.no_grad(), replaying():
-            if policy is None:
-                states = self._with_time_named(tensordict, time_dim)
-                policy = distribution(self.actor_network, states, self)
-            log_pi = log_prob_of(policy, tensordict, keys.action, self)
-        log_mu = stored_log_prob(policy, tensordict, keys.sample_log_prob, self)
+            policy = distribution(self.actor_network, states) if policy is None else policy
+            log_pi = log_prob(policy, states, sample_dims(policy))
+        log_mu = acting_log_prob(policy, states, keys.sample_log_prob)
         advantage, target = vtrace_advantage_estimate(
             **steps,
-            log_pi=one_for_each(f"The log-probability of {keys.action}", log_pi, value),
-            log_mu=one_for_each(keys.sample_log_prob, log_mu, value),
+            log_pi=aligned(f"The log-probability of {keys.action}", log_pi, value),
+            log_mu=aligned(keys.sample_log_prob, log_mu, value),
             state_value=value,
             rho_thresh=self.rho_thresh.to(value.device),
             c_thresh=self.c_thresh.to(value.device),

@@ -1,0 +1,86 @@
+"""Telling an expert's steps from a policy's."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from torchrl_modules_ref._core.checks import check_same_shape
+from torchrl_modules_ref._core.compat.tracing import is_traced
+
+
+def discriminator_loss(d_expert: Tensor, d_policy: Tensor) -> Tensor:
+    r"""Computes the loss of GAIL's discriminator (Ho and Ermon, 2016), in at least float32.
+
+    Each logarithm stops at −100.
+
+    .. math:: L = -\log D(x_E) - \log\big(1 - D(x_\pi)\big)
+
+    Args:
+        d_expert: For each of the expert's steps, the probability that it is the expert's.
+        d_policy: That probability for each of the policy's steps, of the same shape.
+
+    Examples:
+        >>> import torch
+        >>> from torchrl_modules_ref.functional import discriminator_loss
+        >>> discriminator_loss(torch.tensor([0.5]), torch.tensor([0.75]))  # log 2 + log 4
+        tensor([2.0794])
+    """
+    check_same_shape("d_expert", d_expert, "d_policy", d_policy)
+    both = torch.stack([d_expert, d_policy]).to(torch.promote_types(d_expert.dtype, torch.float32))
+    labels = torch.stack([torch.ones_like(both[0]), torch.zeros_like(both[1])])
+    # CUDA's autocast refuses this operation, which is safe in float32.
+    with torch.autocast("cpu" if both.is_meta else both.device.type, enabled=False):
+        return F.binary_cross_entropy(both, labels, reduction="none").sum(0)
+
+
+def gradient_penalty(
+    discriminator: Callable[..., Tensor],
+    expert: Sequence[Tensor],
+    policy: Sequence[Tensor],
+    share: Tensor,
+) -> Tensor:
+    r"""Penalises a slope other than 1 between pairs of samples (Gulrajani et al., 2017, eq. 3).
+
+    .. math:: L = \big(\lVert \nabla D(\hat x) \rVert_2 - 1\big)^2, \qquad
+        \hat x = x_E + u \, (x_\pi - x_E)
+
+    Args:
+        discriminator: :math:`D`, which takes the parts of :math:`x` as its arguments.
+        expert: The parts of :math:`x_E`, such as a state and an action, each ``[*batch, ...]``.
+        policy: Those of :math:`x_\pi`.
+        share: :math:`u`, drawn uniformly from 0 to 1 for each pair, ``[*batch]``.
+
+    Examples:
+        The point is 1 + 0.25 × (5 − 1) = 2, where the slope of :math:`x^2` is 4.
+
+        >>> import torch
+        >>> from torchrl_modules_ref.functional import gradient_penalty
+        >>> expert, policy = torch.tensor([[1.0]]), torch.tensor([[5.0]])
+        >>> gradient_penalty(torch.square, [expert], [policy], torch.tensor([0.25])).tolist()
+        [9.0]
+    """
+    points = []
+    for a, b in zip(expert, policy, strict=True):
+        if not a.is_floating_point():
+            raise TypeError(
+                f"The gradient penalty needs floating-point inputs, got {a.dtype}. Convert them, with "
+                "discrete actions as one-hot vectors."
+            )
+        check_same_shape("expert", a, "policy", b)
+        check_same_shape("share", share, "the samples' batch", a.shape[: share.ndim])
+        points.append(
+            (a + share.view(*share.shape, *[1] * (a.ndim - share.ndim)) * (b - a)).detach()
+        )
+    slopes = _slopes(lambda points: discriminator(*points).sum(), points)
+    return (torch.cat([x.reshape(*share.shape, -1) for x in slopes], -1).norm(dim=-1) - 1).square()
+
+
+def _slopes(function: Callable[[list[Tensor]], Tensor], points: list[Tensor]) -> Sequence[Tensor]:
+    if is_traced():  # torch.func compiles, but refuses layers that update their buffers
+        return torch.func.grad(function)(points)
+    training = torch.is_grad_enabled()
+    with torch.enable_grad():
+        points = [point.requires_grad_() for point in points]
+        return torch.autograd.grad(function(points), points, create_graph=training)

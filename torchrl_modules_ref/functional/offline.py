@@ -1,0 +1,171 @@
+"""Learning from a fixed dataset: CQL, IQL and TD3+BC."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torchrl_modules_ref._core.checks import check_same_shape
+from torchrl_modules_ref.functional.statistics import weighted_mean
+
+
+def conservative_gap(
+    q_drawn: Tensor, log_density: Tensor, q_data: Tensor, temperature: float | Tensor = 1.0
+) -> Tensor:
+    r"""Estimates CQL's penalty from drawn actions (Kumar et al., 2020, appendix F).
+
+    The paper takes the mean over the draws, which is lower by a constant.
+
+    .. math:: G = T \log \sum_j \exp \frac{Q(s, a_j) - \log q(a_j)}{T} - Q(s, a)
+
+    Args:
+        q_drawn: :math:`Q(s, a_j)`, ``[draws, *batch]``.
+        log_density: :math:`\log q(a_j)` under the density of each draw, of the same shape.
+        q_data: :math:`Q(s, a)` for the stored action, ``[*batch]``.
+        temperature: :math:`T`.
+
+    Examples:
+        Both exponents are 3, so the gap is 2 (3 + log 2) − 5.
+
+        >>> import torch
+        >>> from torchrl_modules_ref.functional import conservative_gap
+        >>> q, log_q = torch.tensor([4.0, 5.0]), torch.tensor([-2.0, -1.0])
+        >>> conservative_gap(q, log_q, torch.tensor(5.0), temperature=2)
+        tensor(2.3863)
+    """
+    check_same_shape("q_drawn", q_drawn, "log_density", log_density)
+    check_same_shape("q_drawn[0]", q_drawn[0], "q_data", q_data)
+    return temperature * ((q_drawn - log_density) / temperature).logsumexp(0) - q_data
+
+
+def discrete_conservative_gap(q: Tensor, q_data: Tensor, sizes: Sequence[int] = ()) -> Tensor:
+    r"""Computes CQL's penalty over all actions (Kumar et al., 2020, eq. 4).
+
+    .. math:: G = \log \sum_b \exp Q(s, b) - Q(s, a)
+
+    Args:
+        q: A value for each action, ``[*batch, n]``.
+        q_data: :math:`Q(s, a)` for the stored action, ``[*batch]``.
+        sizes: For an action of several choices, the width of each. Its value is a sum over the
+            choices, and so is its soft maximum.
+
+    Examples:
+        >>> import torch
+        >>> from torchrl_modules_ref.functional import discrete_conservative_gap
+        >>> discrete_conservative_gap(torch.tensor([3.0, 3.0]), torch.tensor(3.0))  # log 2
+        tensor(0.6931)
+    """
+    check_same_shape("q[..., 0]", q[..., 0], "q_data", q_data)
+    parts = q.split(list(sizes), -1) if sizes else [q]
+    return sum((part.logsumexp(-1) for part in parts), -q_data)
+
+
+def lagrangian_penalty(
+    gaps: Tensor, multiplier: Tensor, threshold: float | Tensor
+) -> tuple[Tensor, Tensor]:
+    r"""Holds CQL's gaps at a threshold, through a learnt weight (Kumar et al., 2020, appendix F).
+
+    .. math::
+
+        L_\text{CQL} = \alpha' \sum_i (G_i - \tau), \qquad
+        L_{\alpha'} = -\frac{\alpha'}{N} \sum_i (G_i - \tau)
+
+    Args:
+        gaps: :math:`G_i` for each of :math:`N` critics, ``[N, *batch]``.
+        multiplier: :math:`\alpha'`.
+        threshold: :math:`\tau`.
+
+    Returns:
+        :math:`L_\text{CQL}`, whose gradient reaches only the gaps, and :math:`L_{\alpha'}`, whose
+        gradient reaches only the multiplier.
+
+    Examples:
+        >>> import torch
+        >>> from torchrl_modules_ref.functional import lagrangian_penalty
+        >>> multiplier = torch.tensor(0.5, requires_grad=True)
+        >>> penalty, own = lagrangian_penalty(torch.tensor([5.0, 7.0]), multiplier, threshold=2)
+        >>> penalty, own.item()
+        (tensor(4.), -2.0)
+    """
+    excess = gaps - threshold
+    return multiplier.detach() * excess.sum(0), -multiplier * excess.detach().mean(0)
+
+
+def expectile_loss(difference: Tensor, expectile: float | Tensor) -> Tensor:
+    r"""Computes the asymmetric squared error of IQL's value (Kostrikov et al., 2022, eq. 5).
+
+    .. math:: L = \big|\tau - [u < 0]\big| \, u^2
+
+    Args:
+        difference: :math:`u`, the target less the prediction.
+        expectile: :math:`\tau`. Above 1/2, the prediction leans towards the larger targets.
+
+    Examples:
+        >>> import torch
+        >>> from torchrl_modules_ref.functional import expectile_loss
+        >>> expectile_loss(torch.tensor([4.0, -4.0]), expectile=0.75)
+        tensor([12.,  4.])
+    """
+    squared = difference.square()
+    return torch.where(difference > 0, expectile * squared, (1 - expectile) * squared)
+
+
+def advantage_weighted_loss(
+    log_pi: Tensor, advantage: Tensor, beta: float | Tensor, max_weight: float = 100.0
+) -> Tensor:
+    r"""Imitates stored actions, the better ones more (Kostrikov et al., 2022, eq. 7).
+
+    .. math:: L = -\min\big(e^{\beta A}, w_\text{max}\big) \log \pi(a \mid s)
+
+    Args:
+        log_pi: The log-probability of the stored action.
+        advantage: :math:`A`, shaped like ``log_pi``. It gets no gradient.
+        beta: The inverse temperature. At 0, every action counts alike.
+        max_weight: :math:`w_\text{max}`.
+
+    Examples:
+        >>> import torch
+        >>> from torchrl_modules_ref.functional import advantage_weighted_loss
+        >>> advantage = torch.tensor([0.5, 9.0], requires_grad=True)
+        >>> advantage_weighted_loss(torch.tensor([-3.0, -3.0]), advantage, beta=2)  # 3e, and 300
+        tensor([  8.1548, 300.0000])
+    """
+    check_same_shape("advantage", advantage, "log_pi", log_pi)
+    return -(beta * advantage.detach()).exp().clamp(max=max_weight) * log_pi
+
+
+def td3_bc_loss(
+    q: Tensor, action: Tensor, stored: Tensor, alpha: float | Tensor, mask: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    r"""Climbs a critic while staying near the data (Fujimoto and Gu, 2021, eq. 5).
+
+    With :math:`n` elements in an action, and a :math:`\lambda` that has no gradient:
+
+    .. math::
+
+        L = \frac1n \lVert \mu(s) - a \rVert^2 - \lambda \, Q\big(s, \mu(s)\big), \qquad
+        \lambda = \frac{\alpha}{\operatorname{mean} |Q|}, \text{ or 0 if every } Q = 0
+
+    Args:
+        q: The value of the actor's action, ``[*batch]``.
+        action: :math:`\mu(s)`, ``[*batch, ...]``.
+        stored: :math:`a`, of the same shape. It gets no gradient.
+        alpha: The critic's weight.
+        mask: True for the steps that count in the mean.
+
+    Returns:
+        :math:`L`, its first term, and :math:`\lambda`.
+
+    Examples:
+        >>> import torch
+        >>> from torchrl_modules_ref.functional import td3_bc_loss
+        >>> q, action = torch.tensor([1.0, -3.0]), torch.tensor([[2.0, 1.0], [6.0, 3.0]])
+        >>> td3_bc_loss(q, action, torch.tensor([[5.0, 2.0], [4.0, 0.0]]), alpha=3)
+        (tensor([ 3.5000, 11.0000]), tensor([5.0000, 6.5000]), tensor(1.5000))
+    """
+    check_same_shape("stored", stored, "action", action)
+    check_same_shape("q", q, "the actions' batch", action.shape[: min(q.ndim, action.ndim)])
+    distance = (action - stored.detach()).square().reshape(*q.shape, -1).mean(-1)
+    scale = weighted_mean(q.detach().abs(), mask)
+    lmbda = torch.where(scale == 0, 0, alpha / scale).to(q.dtype)
+    return distance - lmbda * q, distance, lmbda

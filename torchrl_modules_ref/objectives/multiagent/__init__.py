@@ -1,0 +1,5 @@
+"""Losses for teams."""
+
+from torchrl_modules_ref.objectives.multiagent.qmixer import QMixerLoss
+
+__all__ = ["QMixerLoss"]

@@ -1,0 +1,293 @@
+"""What the policy-gradient losses share: the advantage, the critic's loss and the entropy bonus."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+from torchrl_modules_ref._core.checks import check_positive_int
+from torchrl_modules_ref._core.compat.entries import look_up
+from torchrl_modules_ref._core.compat.tracing import is_readable
+from torchrl_modules_ref._core.keys import Key, as_key, flat_keys, key_path, next_key
+from torchrl_modules_ref.functional import clipped_value_loss, distance_loss
+from torchrl_modules_ref.objectives.common import LossModule
+from torchrl_modules_ref.objectives.toolkit import Step, StepKeys, aligned, entropy, log_prob
+from torchrl_modules_ref.objectives.toolkit.likelihoods import (
+    acting_log_prob,
+    check_probabilistic,
+    heads,
+    joint,
+    policy_keys,
+    sample_dims,
+)
+from torchrl_modules_ref.objectives.value import TD0Estimator, ValueEstimatorBase, VTrace
+from torchrl_modules_ref.objectives.value.choice import ValueEstimators
+
+
+class CriticErrors(NamedTuple):
+    errors: Tensor
+    clip_fraction: Tensor | None
+    value: Tensor
+    target: Tensor
+
+
+class PolicyGradientLoss(LossModule):
+    r"""The base class of REINFORCE, A2C and PPO: an actor, a critic of states, and an entropy bonus.
+
+    .. math:: L_V = \ell\big(V(s), y\big), \qquad L_H = -c_H H\big(\pi(\cdot \mid s)\big)
+
+    Args:
+        actor_network: A probabilistic actor.
+        critic_network: A critic of a state, or ``None``.
+        loss_critic_type: The distance :math:`\ell`: ``"l1"``, ``"l2"`` or ``"smooth_l1"``.
+        separate_losses: Whether only the actor's terms train a trunk that the networks share.
+        reduction: ``"mean"`` (the default), ``"sum"`` or ``"none"``.
+        clip_value: How far :math:`V(s)` may move from the stored ``"state_value"`` and still gain.
+        delay_actor: Whether to keep a target actor.
+        delay_value: Whether the loss's estimator takes the next values from a target critic.
+
+    Examples:
+        The action has probability 1/4. With no advantage in the batch, the estimator works one out.
+
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> from torchrl_modules_ref import modules
+        >>> from torchrl_modules_ref.objectives import PolicyGradientLoss
+        >>> network = modules.SafeModule(torch.log, ["odds"], ["logits"])
+        >>> kind = torch.distributions.Categorical
+        >>> actor = modules.ProbabilisticActor(network, ["logits"], distribution_class=kind)
+        >>> loss = PolicyGradientLoss(actor, modules.ValueOperator(torch.clone, ["worth"]))
+        >>> data = TensorDict(odds=[[1.0, 3.0]], worth=[[2.0]], action=[0], batch_size=[1])
+        >>> data["next"] = {"worth": [[9.0]], "reward": [[5.0]], "done": [[True]]}
+        >>> step, policy, value = loss.estimate(data)
+        >>> loss.log_pi(step, policy).exp(), step.read("advantage")
+        (tensor([0.2500]), tensor([[3.]]))
+    """
+
+    @dataclass
+    class default_keys(StepKeys):
+        advantage: Key = "advantage"
+        value_target: Key = "value_target"
+        value: Key = "state_value"
+        action: Key | list[Key] = "action"
+        sample_log_prob: Key | list[Key] = "action_log_prob"
+
+    tensor_keys: default_keys
+    default_value_estimator = ValueEstimators.GAE
+    estimated_network = "critic_network"
+    entropy_bonus = False
+    clip_value: Tensor
+    entropy_coeff: Tensor
+
+    def __init__(
+        self,
+        actor_network: nn.Module | None,
+        critic_network: nn.Module | None,
+        *,
+        loss_critic_type: str = "smooth_l1",
+        separate_losses: bool = False,
+        reduction: str | None = None,
+        clip_value: float | None = None,
+        delay_actor: bool = False,
+        delay_value: bool = False,
+    ) -> None:
+        super().__init__()
+        actor_network = check_probabilistic(actor_network, self)
+        self.configure(reduction, use_prioritized_weights=False, loss_function=loss_critic_type)
+        self.actor = self.add_network("actor_network", actor_network, target=delay_actor)
+        self.set_keys(**policy_keys(actor_network))
+        self.has_critic, self.clips_value = critic_network is not None, clip_value is not None
+        if critic_network is not None:
+            self.critic = self.add_network(
+                "critic_network",
+                critic_network,
+                "value",
+                target=delay_value,
+                actor=self.actor,
+                separate=separate_losses,
+            )
+        if clip_value is not None:
+            self.register_coeff_buffer("clip_value", clip_value, within=(0, math.inf))
+        self._head_coeffs: dict[Key, str] = {}  # the buffer with each head's entropy coefficient
+
+    def add_entropy_bonus(
+        self, enabled: bool, samples: int, coeff: float | Mapping[Key, float] | None
+    ) -> list[str]:
+        """Registers the entropy's coefficients, and returns the names of its outputs.
+
+        Args:
+            enabled: Whether to compute the bonus.
+            samples: The number of draws for an entropy that has no closed form.
+            coeff: :math:`c_H`, by default 0.01; or one for each action key of a composite.
+        """
+        self.entropy_bonus = enabled
+        self.samples_mc_entropy = check_positive_int("samples_mc_entropy", samples)
+        actions = self.action_keys
+        values = _in_order(coeff, actions) if isinstance(coeff, Mapping) else [coeff]
+        if len(values) > 1:
+            self._head_coeffs = {k: "_".join(("entropy_coeff", *key_path(k))) for k in actions}
+            self.renamed_state = {"entropy_coeff": None}  # TorchRL saves one that it does not use
+        for name, value in zip(
+            self._head_coeffs.values() or ["entropy_coeff"], values, strict=True
+        ):
+            value = 0.01 if value is None else value
+            self.register_coeff_buffer(name, value, device=self.weights_device)
+        return ["entropy", "loss_entropy", *["composite_entropy"] * (len(actions) > 1)] * enabled
+
+    @property
+    def in_keys(self) -> list[Key]:
+        """The keys that the loss reads. Those under ``"next"`` serve only to estimate advantages."""
+        keys = self.tensor_keys
+        stored = [keys.advantage, keys.value_target, *[keys.value] * self.clips_value]
+        return flat_keys(super().in_keys, stored, keys.sample_log_prob)
+
+    def make_value_estimator(
+        self, value_type: ValueEstimators | ValueEstimatorBase | None = None, **hyperparams: object
+    ) -> Self:
+        """Chooses the estimator for batches that have no advantage. V-trace gets the loss's actor.
+
+        Args:
+            value_type: A kind of estimator, or a ready one. Defaults to GAE.
+            **hyperparams: Arguments of the estimator, over those of :func:`default_value_kwargs`.
+        """
+        if value_type is ValueEstimators.VTrace:
+            hyperparams.setdefault("actor_network", self.actor_network)
+        return super().make_value_estimator(value_type, **hyperparams)
+
+    def estimate(self, tensordict: TensorDictBase) -> tuple[Step, Distribution, Tensor | None]:
+        """Returns the steps with their advantages, the policy, and V(s) if that had to be computed."""
+        step, keys = Step(self, tensordict), self.tensor_keys
+        policy = self.actor.policy(step)
+        if look_up(step.data, keys.advantage) is not None:
+            return step, policy, None
+        estimator, steps, value = self.value_estimator, step.data.copy(), None
+        if not self.has_critic and estimator.value_network is None and keys.value not in steps:
+            step.read(keys.advantage, "Add it, or give the loss a critic_network.")
+        usual = (
+            type(estimator).forward is ValueEstimatorBase.forward and not estimator.skip_existing
+        )
+        if usual and self.has_critic and estimator.value_network is self.critic.members[0]:
+            value = self.critic.read(step)  # which the critic's loss needs too
+            shares = isinstance(estimator, VTrace) and estimator.actor_network is self.actor_network
+            with torch.no_grad():
+                advantage, target = estimator._estimate(
+                    steps, value.detach(), self._next_value(step), None, *[policy] * shares
+                )
+            steps.set(keys.advantage, advantage).set(keys.value_target, target)
+            steps.setdefault(keys.value, value.detach())
+        else:
+            with torch.no_grad():
+                steps = estimator(steps)
+        flat = steps.ndim == 1 and not isinstance(estimator, TD0Estimator)
+        if flat and not _is_in_order(step.data, self.network_keys, keys.done):
+            raise ValueError(
+                f"{type(self).__name__} found no {keys.advantage!r}, and the rows do not seem to "
+                "follow each other in time. Run the estimator first, on whole trajectories, and "
+                "shuffle afterwards. If the rows are in order, pass batch.unsqueeze(0)."
+            )
+        return Step(self, steps), policy, value
+
+    def _next_value(self, step: Step) -> Tensor:
+        if self.critic.target.twin is None:
+            return self.value_estimator._value(step.data, None, at_next=True)
+        return self.critic.target.read(step.next)
+
+    def log_pi(self, step: Step, policy: Distribution) -> Tensor:
+        """Returns the log-probability that a policy gives the stored action."""
+        return log_prob(policy, step, sample_dims(policy))
+
+    def log_mu(self, step: Step, policy: Distribution) -> Tensor:
+        """Returns the stored log-probability, which the acting policy gave."""
+        return acting_log_prob(policy, step, self.tensor_keys.sample_log_prob)
+
+    def advantage(self, step: Step, samples: Tensor) -> Tensor:
+        """Returns the stored advantage, in the shape of the samples."""
+        return aligned(self.tensor_keys.advantage, step.read(self.tensor_keys.advantage), samples)
+
+    def critic_errors(self, step: Step, value: Tensor | None = None) -> CriticErrors:
+        """Returns each step's :math:`L_V`, the share of clipped values, the values and their targets.
+
+        Args:
+            step: The steps.
+            value: The critic's output, if it is known.
+        """
+        keys, value = self.tensor_keys, self.critic.read(step) if value is None else value
+        target = step.read(keys.value_target, "Run the estimator, which writes it.").detach()
+        target = aligned(keys.value_target, target, value)
+        if not self.clips_value:
+            errors = distance_loss(value, target, self.loss_function)
+            return CriticErrors(errors, None, value.detach(), target)
+        old = step.read(keys.value, "clip_value needs the estimator's values.")
+        old = aligned(keys.value, old, value)
+        errors, clipped = clipped_value_loss(
+            value, old, target, self.clip_value, self.loss_function
+        )
+        return CriticErrors(errors, step.average(clipped.to(value.dtype)), value.detach(), target)
+
+    def critic_terms(
+        self, name: str, step: Step, errors: Tensor, clip_fraction: Tensor | None
+    ) -> dict[str, Tensor]:
+        """Reduces the critic's errors to the term ``name``, and adds the share of clipped values."""
+        errors = errors.squeeze(-1) if errors.ndim > step.data.ndim else errors
+        metrics = {} if clip_fraction is None else {"value_clip_fraction": clip_fraction}
+        return {name: step.reduce(errors), **metrics}
+
+    def head_entropy(self, head: Distribution) -> Tensor:
+        """Returns the entropy of the policy, or of one head of a composite."""
+        return entropy(head, self.samples_mc_entropy)
+
+    def entropy_terms(self, step: Step, policy: Distribution) -> dict[str, Tensor]:
+        """Returns :math:`L_H` as ``"loss_entropy"``, and the mean entropies."""
+        if not self.entropy_bonus:
+            return {}
+        dims = sample_dims(policy)
+        each = {key: joint([self.head_entropy(head)], dims) for key, head in heads(policy).items()}
+        whole = joint(each.values())
+        if self._head_coeffs:
+            bonus = joint(getattr(self, self._head_coeffs[key]) * x for key, x in each.items())
+        else:
+            bonus = self.entropy_coeff * whole
+        terms = {
+            "entropy": step.average(whole),
+            "loss_entropy": -step.reduce(bonus.to(whole.dtype)),
+        }
+        if len(each) > 1:
+            means = {_entropy_key(key): step.average(x) for key, x in each.items()}
+            terms["composite_entropy"] = TensorDict(means)
+        return terms
+
+
+def _entropy_key(action: Key) -> Key:
+    *group, name = key_path(action)
+    return (*group, f"{name}_entropy") if group else f"{name}_entropy"
+
+
+def _in_order(coeffs: Mapping[Key, float], actions: Sequence[Key]) -> Sequence[float | None]:
+    given = {as_key(key): value for key, value in coeffs.items()}
+    found = [given.get(key, given.get(_entropy_key(key))) for key in actions]
+    if len(given) != len(actions) or any(value is None for value in found):
+        raise ValueError(f"entropy_coeff needs exactly {actions}, got {list(given)}.")
+    return found
+
+
+def _is_in_order(steps: TensorDictBase, inputs: Sequence[Key], done: Key) -> bool:
+    """Whether a flat batch is a time series: most steps start where the one before them ended.
+
+    The name of the dimension survives a shuffle, so it decides only where values cannot be read.
+    """
+    ended = steps.get(next_key(done))
+    if not is_readable(ended):
+        return "time" in steps.names
+    count = len(steps)
+    goes_on = ~ended.reshape(count, -1).any(-1)[:-1]
+    for key in inputs:
+        now, later = steps.get(key, None), steps.get(next_key(key), None)
+        if now is not None and later is not None and key != "is_init":
+            follows = (now.reshape(count, -1)[1:] == later.reshape(count, -1)[:-1]).all(-1)
+            return bool(2 * (follows & goes_on).sum() >= goes_on.sum())
+    return True

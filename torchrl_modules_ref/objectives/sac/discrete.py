@@ -1,0 +1,224 @@
+"""Soft actor-critic for discrete actions."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+from torchrl_modules_ref.data import Composite, TensorSpec
+from torchrl_modules_ref.functional import action_value, bellman_loss, discrete_soft_value
+from torchrl_modules_ref.objectives.common import LossModule
+from torchrl_modules_ref.objectives.tempered import TemperedLoss
+from torchrl_modules_ref.objectives.toolkit import (
+    Key,
+    Networks,
+    Part,
+    ReplayKeys,
+    Step,
+    action_space_of,
+    check_choice,
+    check_positive_int,
+    lone_action,
+    offer,
+    takes_tensors,
+)
+
+
+class DiscreteSACLoss(TemperedLoss):
+    r"""Soft actor-critic for discrete actions (Christodoulou, 2019).
+
+    A sum over the actions replaces the draw. Those of probability 0, such as masked ones, add
+    nothing. With the target critics :math:`Q'_i` and the policy's entropy :math:`H`:
+
+    .. math::
+
+        L_Q &= \sum_i \ell\big(Q_i(s, a), y\big), \qquad
+        y = r + \gamma \Big(\sum_{a'} \pi(a' \mid s') \min_i Q'_i(s', a') + \alpha H(s')\Big) \\
+        L_\pi &= -\sum_a \pi(a \mid s) \min_i Q_i(s, a) - \alpha H(s), \qquad
+        L_\alpha = \log \alpha \, \big(H(s) - \bar H\big)
+
+    Args:
+        actor_network: A probabilistic actor with a categorical distribution.
+        qvalue_network: A critic that gives a value for each action, a list of them, or a function that
+            builds one.
+        action_space: ``"categorical"``, ``"one_hot"`` or a spec. Defaults to the actor's spec, and
+            without one to ``"one_hot"``.
+        num_actions: The number of actions, :math:`n`. Defaults to the spec's.
+        num_qvalue_nets: The number of critics.
+        loss_function: The distance :math:`\ell`: ``"l1"``, ``"l2"`` or ``"smooth_l1"``.
+        alpha_init: The first temperature.
+        min_alpha: Its lower bound.
+        max_alpha: Its upper bound.
+        fixed_alpha: Whether to keep the temperature as it is.
+        target_entropy_weight: The share :math:`w` of the largest entropy to aim for.
+        target_entropy: :math:`\bar H`. ``"auto"`` is :math:`w \log n`.
+        delay_qvalue: Whether to keep target critics.
+        separate_losses: Whether only the actor's loss trains a trunk that the networks share.
+        reduction: ``"mean"`` (the default), ``"sum"`` or ``"none"``.
+        skip_done_states: Without effect: the next state of a terminated step never counts.
+        deactivate_vmap: A speed hint without effect: the critics are called directly.
+        use_prioritized_weights: Whether to weigh by ``"priority_weight"``. ``"auto"``: if present.
+        scalar_output_mode: With ``reduction="none"``, ``"non_tensor"`` keeps the metrics that are
+            single numbers, as non-tensor entries. Otherwise they are left out.
+
+    Keys:
+        Reads the networks' inputs and ``"action"``, and under ``"next"`` the inputs, ``"reward"``,
+        ``"done"`` and ``"terminated"`` (``[*batch, 1]``).
+        The critics write ``"action_value"`` (``[*batch, actions]``). Writes their largest absolute
+        error into its input as ``"td_error"`` (``[*batch]``). Returns ``"loss_actor"``,
+        ``"loss_qvalue"``, ``"loss_alpha"``, ``"alpha"`` and ``"entropy"``.
+
+    Examples:
+        The third action is illegal, and the others are equally likely, so :math:`H = \log 2`. The
+        critics are :math:`s` and :math:`s^2`.
+
+        >>> import math, torch
+        >>> from tensordict import TensorDict
+        >>> from torchrl_modules_ref.modules import MaskedCategorical, ProbabilisticActor, SafeModule
+        >>> from torchrl_modules_ref.objectives import DiscreteSACLoss
+        >>> network = SafeModule(lambda s: (0 * s, s < 9), ["observation"], ["logits", "mask"])
+        >>> actor = ProbabilisticActor(
+        ...     network, ["logits", "mask"], distribution_class=MaskedCategorical
+        ... )
+        >>> critics = [
+        ...     SafeModule(f, ["observation"], ["action_value"]) for f in (torch.clone, torch.square)
+        ... ]
+        >>> loss = DiscreteSACLoss(
+        ...     actor, critics, action_space="categorical", num_actions=3, alpha_init=0.5,
+        ...     loss_function="l1",
+        ... )
+        >>> data = TensorDict(observation=torch.tensor([0.5, 3.0, 9.0], requires_grad=True), action=1)
+        >>> data["next"] = {"observation": [2.0, 4.0, 9.0], "reward": [1.0], "done": [False]}
+        >>> out = loss.make_value_estimator(gamma=0.25)(data)
+        >>> y = 1 + 0.25 * ((2 + 4) / 2 + 0.5 * math.log(2))
+        >>> round(out["loss_qvalue"].item(), 3), round(abs(3 - y) + abs(3**2 - y), 3)
+        (8.327, 8.327)
+        >>> round(out["loss_actor"].item(), 3), round(-(0.5**2 + 3) / 2 - 0.5 * math.log(2), 3)
+        (-1.972, -1.972)
+        >>> round(loss.target_entropy.item(), 3), round(0.98 * math.log(3), 3)
+        (1.077, 1.077)
+        >>> loss.actor_loss(data)[1]  # -H, without a gradient
+        {'log_prob': tensor(-0.6931)}
+    """
+
+    @dataclass
+    class default_keys(ReplayKeys):
+        value: Key = "state_value"
+        action_value: Key = "action_value"
+        log_prob: Key = "log_prob"
+
+    tensor_keys: default_keys
+    SUPPORTED_VALUE_ESTIMATORS = LossModule.TD_ESTIMATORS
+
+    def __init__(
+        self,
+        actor_network: nn.Module,
+        qvalue_network: Networks,
+        *,
+        action_space: str | TensorSpec | None = None,
+        num_actions: int | None = None,
+        num_qvalue_nets: int = 2,
+        loss_function: str = "smooth_l1",
+        alpha_init: float = 1.0,
+        min_alpha: float | None = None,
+        max_alpha: float | None = None,
+        fixed_alpha: bool = False,
+        target_entropy_weight: float = 0.98,
+        target_entropy: float | str = "auto",
+        delay_qvalue: bool = True,
+        separate_losses: bool = False,
+        reduction: str | None = None,
+        skip_done_states: bool = False,
+        deactivate_vmap: bool = False,
+        use_prioritized_weights: bool | str = "auto",
+        scalar_output_mode: str | None = None,
+    ) -> None:
+        super().__init__()
+        self.configure(reduction, use_prioritized_weights, loss_function, scalar_output_mode)
+        self.num_qvalue_nets = num_qvalue_nets
+        self.actor = self.add_network("actor_network", actor_network, stochastic=True)
+        self.critics = self.add_network(
+            "qvalue_network",
+            qvalue_network,
+            "action_value",
+            count=num_qvalue_nets,
+            target=delay_qvalue,
+            actor=self.actor,
+            separate=separate_losses,
+        )
+        spec = _spec_of(action_space, actor_network)
+        name = action_space if isinstance(action_space, str) else spec
+        self.action_space = action_space_of("one_hot" if name is None else name)
+        check_choice("action_space", self.action_space, ("categorical", "one_hot"))
+        num_actions = getattr(spec, "n", None) if num_actions is None else num_actions
+        self.num_actions = (
+            None if num_actions is None else check_positive_int("num_actions", num_actions)
+        )
+        if target_entropy == "auto":
+            if self.num_actions is None:
+                raise ValueError(
+                    "target_entropy='auto' needs num_actions, or an actor with a spec."
+                )
+            target_entropy = target_entropy_weight * math.log(self.num_actions)
+        self.add_temperature(alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy)
+        self.declare_outputs(["loss_actor", "loss_qvalue", "loss_alpha", "alpha", "entropy"])
+        self.make_value_estimator()
+
+    @takes_tensors
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Computes every term, and writes the priorities into ``tensordict``."""
+        step = Step(self, tensordict)
+        q = self.critics.read(step)
+        loss_qvalue, errors = offer(self.qvalue_loss, tensordict, q=q)
+        loss_actor, expected = offer(self.actor_loss, tensordict, q=q)
+        terms = {"loss_actor": loss_actor, "loss_qvalue": loss_qvalue}
+        terms |= self.temperature_terms(step, expected["log_prob"])
+        step.write(self.tensor_keys.priority, errors["td_error"])
+        return self.pack(terms, step)
+
+    def compute_target(self, tensordict: TensorDictBase) -> Tensor:
+        """Returns :math:`y`, of shape ``[*batch]``."""
+        step = Step(self, tensordict)
+        log_pi = self._logits(self.actor.target.policy(step.next))
+        value, _ = discrete_soft_value(self.critics.target.read(step.next), log_pi, self.alpha)
+        return step.td_target(value)
+
+    def qvalue_loss(self, tensordict: TensorDictBase, *, q: Tensor | None = None) -> Part:
+        """Returns the critics' loss, and ``"td_error"``. ``q`` is their output, if it is known."""
+        step, y = Step(self, tensordict), self.compute_target(tensordict)
+        q, one_hot = self.critics.read(step) if q is None else q, self.action_space == "one_hot"
+        taken = torch.stack([action_value(each, step.action, one_hot) for each in q])
+        loss = step.reduce(bellman_loss(taken, y, self.loss_function))
+        return loss, {"td_error": (taken - y).detach().abs().amax(0)}
+
+    def actor_loss(self, tensordict: TensorDictBase, *, q: Tensor | None = None) -> Part:
+        """Returns the actor's loss, and the expected ``"log_prob"`` for :meth:`alpha_loss`."""
+        step = Step(self, tensordict)
+        log_pi = self._logits(self.actor.policy(step))
+        q = self.critics.frozen.read(step) if q is None else q
+        value, entropy = discrete_soft_value(q.detach(), log_pi, self.alpha)
+        return step.reduce(-value), {"log_prob": -entropy.detach()}
+
+    def _logits(self, policy: Distribution) -> Tensor:
+        logits = getattr(policy, "logits", None)
+        if not isinstance(logits, Tensor):
+            raise TypeError(
+                f"DiscreteSACLoss needs a categorical distribution, but the actor's is a "
+                f"{type(policy).__name__}. For continuous actions, use SACLoss."
+            )
+        if self.num_actions not in (None, logits.shape[-1]):
+            raise ValueError(
+                f"num_actions={self.num_actions}, but the actor has {logits.shape[-1]} logits."
+            )
+        return logits
+
+
+def _spec_of(action_space: str | TensorSpec | None, actor: nn.Module) -> TensorSpec | None:
+    if isinstance(action_space, TensorSpec):
+        return lone_action(action_space)
+    spec = getattr(actor, "spec", None)
+    specs = spec.values(True, True) if isinstance(spec, Composite) else [spec]
+    return next((x for x in specs if x is not None), None)

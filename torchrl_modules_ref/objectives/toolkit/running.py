@@ -1,0 +1,131 @@
+"""Runs a network on states, and leaves them as they were."""
+
+from collections.abc import Callable, Iterable
+from typing import Protocol, TypeVar, cast
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+from torchrl_modules_ref._core.checks import require
+from torchrl_modules_ref._core.compat.entries import leaf_keys, look_up, put, shallow
+from torchrl_modules_ref._core.compat.tracing import is_traced
+from torchrl_modules_ref._core.graphs import leaves
+from torchrl_modules_ref._core.keys import Key, next_key
+from torchrl_modules_ref._core.twins.base import Refused, Twin
+from torchrl_modules_ref.modules.recurrent.base import NO_INIT, RecurrentModule
+from torchrl_modules_ref.modules.recurrent.mode import set_recurrent_mode
+from torchrl_modules_ref.objectives.toolkit.states import States
+
+Result = TypeVar("Result")
+
+
+class Probabilistic(Protocol):
+    def get_dist(self, tensordict: TensorDictBase) -> Distribution: ...
+    def build_dist_from_params(self, tensordict: TensorDictBase) -> Distribution: ...
+
+
+def inputs_of(network: nn.Module) -> list[Key]:
+    return getattr(network, "in_keys", [])
+
+
+def outputs_of(network: nn.Module) -> list[Key]:
+    return getattr(network, "out_keys", [])
+
+
+def memories(network: nn.Module) -> list[tuple[Key, Key]]:
+    """Lists where a network reads each recurrent state, and where it writes the next."""
+    return [
+        keys
+        for part in network.modules()
+        if isinstance(part, RecurrentModule)
+        for keys in zip(part._state_keys, part._next_state_keys, strict=True)
+    ]
+
+
+def run(
+    network: nn.Module, call: Callable[[TensorDictBase], Result], states: States, twin: Twin | None
+) -> Result:
+    """Gives ``call``, which is the network or one of its methods, its own copy of the states."""
+    before = states.before
+    keys = [] if before is None or look_up(before, "is_init") is None else memories(network)
+    if before is None or not keys:
+        return _call(network, call, states, twin)
+    replayed = _call(network, network, States(before, states.keys, states.reader), twin)
+    fix = "Keep it among the network's out_keys."
+    memory = {key: require(replayed, later, states.reader, fix) for key, later in keys}
+    states = states.with_entries(memory | {"is_init": torch.zeros_like(before.get("is_init"))})
+    with set_recurrent_mode(False):
+        return _call(network, call, states, twin)
+
+
+def distribution(actor: nn.Module, states: States, twin: Twin | None = None) -> Distribution:
+    return run(actor, cast(Probabilistic, actor).get_dist, states, twin)
+
+
+def _call(
+    network: nn.Module, call: Callable[[TensorDictBase], Result], states: States, twin: Twin | None
+) -> Result:
+    data, missing = shallow(states.data), []
+    for key in inputs_of(network):
+        entry = look_up(data, key)
+        if entry is None:
+            missing.append(key)
+        elif isinstance(entry, Tensor | TensorDictBase):
+            put(data, key, entry.clone())  # the first layer may work in place
+    try:
+        return call(data) if twin is None else _watched(network, call, data, twin)
+    except (KeyError, TypeError, AttributeError) as error:
+        # Some inputs are optional, so a missing one is a fault only once the network has failed.
+        if not missing:
+            raise
+        present = leaf_keys(states.data)
+        fix = NO_INIT if "is_init" in missing else "Add the entry, or change the network's in_keys."
+        if states.before is not None:
+            missing, present = list(map(next_key, missing)), list(map(next_key, present))
+        raise KeyError(
+            f"The network of {states.reader} reads {missing}, but the tensordict has only "
+            f"{present}. {fix}"
+        ) from error
+
+
+def _watched(
+    network: nn.Module, call: Callable[[TensorDictBase], Result], data: TensorDictBase, twin: Twin
+) -> Result:
+    """Looks at the graph of a twin's first call, for live weights that it should not have read."""
+    if is_traced() or (kind := (id(network), call is network)) in twin.checked:
+        return call(data)
+    if torch.is_inference_mode_enabled() or (twin.trains and not torch.is_grad_enabled()):
+        return call(data)
+    inputs = _tensors([data])
+    with torch.enable_grad():
+        result = call(data)
+    for weight in leaves(_tensors([data, result]), inputs):
+        if isinstance(weight, nn.Parameter) and not twin.may_read(weight):
+            raise Refused(
+                f"A network reads a trainable parameter of shape {list(weight.shape)} that it does not "
+                f"hold, probably through a global variable, so {twin.role} would run on the live "
+                "weights. Make its layer an attribute of the network, or if it is not to learn, call "
+                "requires_grad_(False) on it."
+            )
+    twin.checked.add(kind)
+    return result
+
+
+def _tensors(results: Iterable[object]) -> list[Tensor]:
+    found = (
+        x for data in results if isinstance(data, TensorDictBase) for x in data.values(True, True)
+    )
+    return [x for x in found if isinstance(x, Tensor)]
+
+
+def output(network: nn.Module, outputs: TensorDictBase, key: Key, states: States) -> Tensor:
+    """Returns what a network wrote at a key, and never a stored entry of that name."""
+    entry = look_up(outputs, key)
+    if entry is None or (look_up(states.data, key) is not None and key not in outputs_of(network)):
+        raise KeyError(
+            f"{states.reader} needs its network to write {key!r}, but it writes "
+            f"{outputs_of(network)}. Change its out_keys, or call set_keys()."
+        )
+    return entry
