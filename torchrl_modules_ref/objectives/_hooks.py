@@ -10,7 +10,7 @@ from weakref import WeakSet
 from tensordict.nn import set_interaction_type
 
 from torchrl_modules_ref._core.modes import replaying
-from torchrl_modules_ref.objectives.toolkit.calls import standing_in_for
+from torchrl_modules_ref.objectives.toolkit.calls import OFFERED, standing_in_for
 
 # By identity, since functools.wraps copies any mark onto an override.
 _HOOKED: WeakSet[Callable[..., Any]] = WeakSet()
@@ -23,20 +23,21 @@ def is_hooked_name(name: str) -> bool:
 
 
 def call_hooked(loss: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    kwargs.pop(OFFERED, None)
     loss._count_call()
     with set_interaction_type(loss.deterministic_sampling_mode, thread_local=True), replaying(loss):
         return function(*args, **kwargs)
 
 
 def _wrapped(method: Callable[..., Any]) -> Callable[..., Any]:
+    names = tuple(inspect.signature(method, follow_wrapped=False).parameters)
+
     def wrapper(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if OFFERED in kwargs:
+            kwargs = {name: x for name, x in kwargs[OFFERED].items() if name in names}
         return call_hooked(self, method, self, *args, **kwargs)
 
-    wrapper = standing_in_for(method, wrapper)
-    vars(wrapper)["argument_names"] = tuple(
-        inspect.signature(method, follow_wrapped=False).parameters
-    )
-    _HOOKED.add(wrapper)
+    _HOOKED.add(wrapper := standing_in_for(method, wrapper))
     return wrapper
 
 
@@ -44,11 +45,12 @@ class _HookedAttribute:
     """A static method, a class method or another callable, which a loss's instances call hooked."""
 
     def __init__(self, attribute: Any) -> None:
-        self.attribute = attribute
+        is_static = isinstance(attribute, staticmethod)  # whose __get__ does not compile
+        self.attribute = attribute.__func__ if is_static else attribute
+        self.binds = not is_static and hasattr(type(attribute), "__get__")
 
     def __get__(self, loss: Any, owner: type) -> Any:
-        binds = hasattr(type(self.attribute), "__get__")
-        function = self.attribute.__get__(loss, owner) if binds else self.attribute
+        function = self.attribute.__get__(loss, owner) if self.binds else self.attribute
         return function if loss is None else functools.partial(call_hooked, loss, function)
 
 
@@ -86,7 +88,6 @@ def _forwarder(owner: type, name: str, inherited: Any) -> Callable[..., Any]:
     _check_runs_at_once(owner, name, inherited)
     if inspect.isfunction(inherited):
         forward = standing_in_for(inherited, forward)
-        vars(forward).pop("argument_names", None)
     _HOOKED.add(forward)
     return forward
 

@@ -119,7 +119,7 @@ class Twin:
         self.checked: set[object] = set()  # the calls that were seen to read no other weight
         self.refusal = ""
         self._retired: dict[int, tuple[Tensor, Tensor]] = {}
-        self._restless, self._parametrized = True, False
+        self._restless, self._parametrized, self._modes_lag = True, False, True
         _ALL[next(_SERIALS)] = self
 
     def refresh(self) -> list[nn.Module]:
@@ -128,9 +128,10 @@ class Twin:
             if torch.compiler.is_compiling():
                 _refresh_all()
             self._follow_modes()
-        elif self._is_stale():
+        elif self._is_stale() or self._modes_lag:
             self._try(self._follow)
             self._follow_modes()
+            self._modes_lag = False
         if self.refusal:
             raise Refused(self.refusal)
         if self._parametrized and parametrizations_are_cached():
@@ -171,6 +172,7 @@ class Twin:
 
     def _try(self, action: Any) -> None:
         with _LOCK, torch.inference_mode(False), torch.no_grad():
+            self._modes_lag = True  # they follow apart, so that a trace can record it
             try:
                 action()
                 self.refusal = ""

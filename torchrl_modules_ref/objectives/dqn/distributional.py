@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from torchrl_modules_ref.functional import action_value, categorical_projection, cross_entropy
+from torchrl_modules_ref.functional import categorical_projection, cross_entropy
 from torchrl_modules_ref.modules import DistributionalQValueModule
 from torchrl_modules_ref.objectives.common import LossModule
 from torchrl_modules_ref.objectives.toolkit import (
@@ -159,8 +159,8 @@ class DistributionalDQNLoss(LossModule):
         """Picks an action's log-probabilities from ``[*batch, atoms, actions]``."""
         *batch, atoms, actions = log_probs.shape
         indices = torch.arange(actions, device=log_probs.device).expand(*batch, actions)
-        index = self.greedy.value(indices, action)
-        return action_value(log_probs, index.unsqueeze(-1).expand(*batch, atoms))
+        index = self.greedy.value(indices, action)[..., None, None].expand(*batch, 1, atoms)
+        return log_probs.mT.gather(-2, index).squeeze(-2)
 
     def _support(self) -> Tensor:
         if not isinstance(self.greedy.head, DistributionalQValueModule):

@@ -98,8 +98,8 @@ class QMixerLoss(LossModule):
     @property
     def network_keys(self) -> list[Key]:
         """The keys that the networks read, but for what the agents pass to the mixer."""
-        agents = self.agents
-        return [k for k in super().network_keys if k in agents.in_keys or k not in agents.out_keys]
+        state = [key for key in self.mixer.in_keys if key not in self.agents.out_keys]
+        return list(dict.fromkeys([*self.agents.in_keys, *state]))
 
     @takes_tensors
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:

@@ -12,6 +12,8 @@ from torchrl_modules_ref._core.keys import key_path
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 Result = TypeVar("Result")
+# The keyword under which the hook around a part gets an offer. It passes on what the part takes.
+OFFERED = "offered_results"
 
 
 def takes_tensors(forward: Method) -> Method:
@@ -91,8 +93,7 @@ def offer(part: Callable[..., Result], tensordict: TensorDictBase, **known: obje
         >>> [offer(part, TensorDict(), advantage=3) for part in (loss.actor_loss, loss.value_loss)]
         [3, 'on its own']
     """
-    names = getattr(getattr(part, "__func__", None), "argument_names", ())
-    return part(tensordict, **{name: x for name, x in known.items() if name in names})
+    return part(tensordict, **{OFFERED: known})
 
 
 @torch.library.custom_op("torchrl_modules_ref::snapshot", mutates_args=())
