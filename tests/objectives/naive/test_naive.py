@@ -1,0 +1,32 @@
+"""Every loss against its version in plain torch, on generated networks."""
+
+import pytest
+
+from tests.contract.rules import public_subclasses
+from tests.objectives.naive.comparison import compare
+from tests.objectives.naive.oracles import gathered
+from tests.objectives.naive.recipes import Recipe, recipes
+from torchrl_modules_ref.objectives import LossModule
+
+ORACLES = gathered()
+GENERATED = [
+    (name, recipe)
+    for name, oracle in ORACLES.items()
+    for recipe in recipes(name, 8, options=oracle.options, **oracle.only)
+]
+
+
+def test_every_loss_has_an_oracle():
+    losses = [cls for cls in public_subclasses(LossModule) if cls.forward is not LossModule.forward]
+    assert {cls.__name__ for cls in losses} == {name.split()[0] for name in ORACLES}
+
+
+@pytest.mark.parametrize(("name", "recipe"), GENERATED, ids=str)
+def test_terms_gradients_priorities_and_statistics(name, recipe):
+    compare(ORACLES[name], recipe)
+
+
+@pytest.mark.parametrize("name", ["SACLoss", "TD3Loss", "ClipPPOLoss", "DQNLoss"])
+@pytest.mark.parametrize("sharing", ["separate", "trunk"])
+def test_real_dropout_and_sampling_under_one_seed(name, sharing):
+    compare(ORACLES[name], Recipe(sharing=sharing, dropout=True, random=True))
