@@ -1,6 +1,10 @@
-"""Loss by loss: from TorchRL's state dict, ours gives the same terms, priorities and gradients."""
+"""Loss by loss: from TorchRL's state dict, ours gives the same terms, priorities and gradients.
+
+Where a case states a difference, one test shows it, and another compares an input that avoids it.
+"""
 
 import copy
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -8,19 +12,48 @@ import torch
 from torch.testing import assert_close
 
 from tests.objectives.cases import gathered, gradients, total
+from tests.objectives.networks import continuous_steps
 from tests.parity.packages import THEIRS, TOLERANCE
 
-CASES = {name: case for name, case in gathered().items() if "state" not in case.differs}
-VARIANTS = [
-    pytest.param(case, options, extra, id=f"{name} {options or extra or ''}")
-    for name, case in CASES.items()
-    for options, extra in [
-        *(({}, extra) for extra in (None, "mask", "weight", "n-step") if extra not in case.differs),
-        *((options, None) for options in case.options),
-        *[({"trunk": True, "separate_losses": True}, None)]
-        * (case.has_trunk and "trunk" not in case.differs),
-    ]
-]
+CASES = gathered()
+EXTRAS = {
+    "mask": (("collector", "mask"), lambda counts: counts > 1),
+    "weight": ("priority_weight", lambda counts: counts / 3),
+    "n-step": ("steps_to_next_obs", lambda counts: counts),
+}
+TRUNK = {"trunk": True, "separate_losses": True}
+
+
+def same_pairs(steps, theirs):
+    for key in ("observation", "action"):
+        steps[f"collector_{key}"] = steps[key].clone()
+
+
+def own_action(steps, theirs):
+    """Inside a loss exploration is off, so TorchRL's new action is the policy's mean."""
+    with theirs.actor_network_params.to_module(theirs.actor_network):
+        steps["action"] = theirs.actor_network.get_dist(steps.clone()).mean.detach()
+
+
+def counts_as_a_column(steps, theirs):
+    if "steps_to_next_obs" in steps:
+        steps["steps_to_next_obs"] = steps["steps_to_next_obs"].unsqueeze(-1)
+
+
+def standing_still(steps, theirs):
+    steps["next", "observation"] = steps["observation"].clone()
+
+
+# For each case that has "state" in `differs`: the arguments of `outcomes` that avoid the difference,
+# and the outcome that shows it otherwise, or the error that TorchRL raises.
+STATES = {
+    "DistributionalDQNLoss": ({"batch": (24,), "edit": counts_as_a_column}, AttributeError),
+    "BCLoss logits": ({"batch": (24,)}, RuntimeError),
+    "DreamerActorLoss": ({"options": {"estimator": "TD0"}}, "loss_actor"),
+    "GAILLoss penalty": ({"edit": same_pairs}, "gp_loss"),
+    "A2CLoss with V-trace": ({"edit": own_action}, "loss_objective"),
+    "KLPENPPOLoss": ({"options": {"increment": 1, "decrement": 1}}, "gradients"),
+}
 
 
 def as_ours(theirs, found, ours):
@@ -36,31 +69,140 @@ def as_ours(theirs, found, ours):
     return {name: weight.data for name, weight in twin.named_parameters()}
 
 
-@pytest.mark.parametrize(("case", "options", "extra"), VARIANTS)
-def test_terms_priorities_and_gradients(case, options, extra):
-    theirs, ours = case.build(THEIRS, **options), case.build(**options)
-    steps, counts = case.steps(4, 6), torch.randint(1, 4, (4, 6))
-    extras = {
-        "mask": (("collector", "mask"), counts > 1),
-        "weight": ("priority_weight", counts / 3),
-        "n-step": ("steps_to_next_obs", counts),
-    }
+def outcomes(case, options=(), extra=None, batch=(4, 6), edit=None, count=None, shift=0.1):
+    """Returns our outputs, written entries and gradients, and TorchRL's.
+
+    The extra entry comes from counts of 1 to 3, or from ``count`` in every row.
+    """
+    theirs, ours = case.build(THEIRS, **dict(options)), case.build(**dict(options))
+    steps, counts = case.steps(*batch), torch.randint(1, 4, batch)
     if extra:
-        steps.set(*extras[extra])
+        key, entry = EXTRAS[extra]
+        steps.set(key, entry(counts.fill_(count) if count else counts))
     for name, weight in theirs.named_parameters():  # away from the targets
         if "network" in name or "model" in name:
-            weight.data += 0.1 * torch.randn_like(weight.data)
+            weight.data += shift * torch.randn_like(weight.data)
     ours.load_state_dict(theirs.state_dict())
+    if edit:
+        edit(steps, theirs)
 
     def run(loss):
         torch.manual_seed(3)
         out = loss(data := steps.clone())
         # Our figures for the logs leave padding out, and TorchRL's do not.
         out = (out.select(*case.reaches) if extra == "mask" else out).exclude(*case.differs)
-        written = {key: data[key] for key in case.writes if key not in case.differs}
+        written = {f"written {key}": data[key] for key in case.writes}
         return dict(out.items()) | written, gradients(total(out), loss)
 
     (actual, found), (expected, their_gradients) = run(ours), run(theirs)
-    assert_close(actual, expected, check_dtype=False, **TOLERANCE)
     zeros = {name: torch.zeros_like(weight) for name, weight in ours.named_parameters()}
-    assert_close(zeros | found, as_ours(theirs, their_gradients, ours), **TOLERANCE)
+    actual["gradients"], expected["gradients"] = (
+        zeros | found,
+        as_ours(theirs, their_gradients, ours),
+    )
+    return actual, expected
+
+
+def disagreements(actual, expected):
+    assert actual.keys() == expected.keys()
+
+    def agrees(key):
+        try:
+            assert_close(actual[key], expected[key], check_dtype=False, **TOLERANCE)
+        except AssertionError:
+            return False
+        return True
+
+    return {key for key in actual if not agrees(key)}
+
+
+def assert_agree(case, **how):
+    actual, expected = outcomes(case, **how)
+    for key in case.differs:
+        for side in (actual, expected):
+            side.pop(f"written {key}", None)
+    assert_close(actual, expected, check_dtype=False, **TOLERANCE)
+
+
+def variants():
+    for name, case in CASES.items():
+        extras = [{"extra": extra} for extra in EXTRAS if extra not in case.differs]
+        options = case.options + [TRUNK] * (case.has_trunk and "trunk" not in case.differs)
+        avoiding = STATES[name][0] if "state" in case.differs else {}
+        for how in [{}, *extras, *({"options": each} for each in options)]:
+            merged = {"options": avoiding.get("options", {}) | how.get("options", {})}
+            label = how.get("options") or how.get("extra", "")
+            yield pytest.param(case, avoiding | how | merged, id=f"{name} {label}")
+
+
+def excuses(kinds):
+    return [(name, key) for name, case in CASES.items() for key in case.differs if kinds(key)]
+
+
+@pytest.mark.parametrize(("case", "how"), list(variants()))
+def test_terms_priorities_and_gradients(case, how):
+    assert_agree(case, **how)
+
+
+@pytest.mark.parametrize("name", STATES)
+def test_a_stated_difference_in_the_plain_case_exists(name):
+    case, (_, shown_by) = CASES[name], STATES[name]
+    assert "state" in case.differs
+    if isinstance(shown_by, str):
+        assert shown_by in disagreements(*outcomes(case))
+    else:
+        steps = case.steps(4, 6)
+        assert total(case.build()(steps.clone())).isfinite()
+        with pytest.raises(shown_by):
+            case.build(THEIRS)(steps)
+
+
+def test_an_adapting_penalty_changes_only_the_gradients():
+    assert disagreements(*outcomes(CASES["KLPENPPOLoss"])) == {"gradients"}
+
+
+@pytest.mark.parametrize(("name", "extra"), excuses(EXTRAS.__contains__))
+def test_a_stated_difference_under_an_extra_entry_exists_unless_that_is_neutral(name, extra):
+    case = CASES[name]
+    avoiding = STATES[name][0] if "state" in case.differs else {}
+    assert disagreements(*outcomes(case, extra=extra, **avoiding)) & set(case.reaches)
+    assert_agree(case, extra=extra, count=1 if extra == "n-step" else 3, **avoiding)
+
+
+@pytest.mark.parametrize(("name", "_"), excuses("trunk".__eq__))
+def test_a_stated_difference_with_a_trunk_exists_once_it_has_left_its_target(name, _):
+    case = CASES[name]
+    assert disagreements(*outcomes(case, TRUNK)) & set(case.reaches)
+    assert_agree(case, options=TRUNK, shift=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "key"), excuses(lambda key: key not in {*EXTRAS, "state", "trunk"})
+)
+def test_a_stated_difference_in_one_output_exists(name, key):
+    assert {key, f"written {key}"} & disagreements(*outcomes(replace(CASES[name], differs={})))
+
+
+def test_redqs_temperature_agrees_where_the_next_state_is_the_same():
+    assert_agree(replace(CASES["REDQLoss"], differs={}), edit=standing_still)
+
+
+def test_discrete_cql_agrees_until_the_network_leaves_its_target():
+    found = disagreements(*outcomes(replace(CASES["DiscreteCQLLoss"], differs={}), shift=0))
+    assert found == {"td_error"}  # the logged mean, as in the case without a target
+
+
+def test_torchrl_averages_the_loss_of_cqls_multiplier_whatever_the_reduction():
+    actual, expected = outcomes(CASES["CQLLoss Lagrangian"], {"reduction": "sum"})
+    assert disagreements(actual, expected) == {"loss_alpha_prime", "gradients"}
+    assert_close(actual["loss_alpha_prime"], 24 * expected["loss_alpha_prime"], **TOLERANCE)
+
+
+def test_after_a_termination_cql_draws_at_the_state_and_torchrl_at_the_next():
+    case, seen = replace(CASES["CQLLoss"], steps=continuous_steps), []
+    actual, expected = outcomes(case, edit=lambda steps, _: seen.append(steps))
+    terminated = seen[0]["next", "terminated"].squeeze(-1)
+    gaps = ["written cql_q1_loss", "written cql_q2_loss"]
+    assert disagreements(actual, expected) == {"loss_cql", "gradients", *gaps}
+    for key in gaps:
+        assert torch.equal(~actual[key].isclose(expected[key], **TOLERANCE), terminated)

@@ -120,7 +120,7 @@ CASES = {
         {"loss_actor": {"actor_model"}},
         latents,
         writes=(),
-        differs={"state": "TorchRL's λ-returns are one-step returns"},
+        differs=UNMASKED | {"state": "TorchRL's λ-returns are one-step returns"},
     ),
     "DreamerValueLoss": LossCase(
         lambda n, **options: terms_only(

@@ -76,6 +76,9 @@ CASES = {
         DISCRIMINATOR,
         both_sides,
         writes=(),
-        differs={"state": "TorchRL's points are not on the line between a pair"},
+        differs={
+            "state": "TorchRL's points are not on the line between a pair",
+            "mask": "TorchRL counts padding in the penalty",
+        },
     ),
 }

@@ -80,7 +80,6 @@ CASES = {
         CONSERVATIVE | {"loss_alpha_prime": {"log_alpha_prime"}},
         ending_in_place,
         writes=CQL_WRITES,
-        differs={"weight": "TorchRL weighs the penalty, but not its multiplier's loss"},
     ),
     "DiscreteCQLLoss": LossCase(
         discrete_cql,

@@ -7,9 +7,11 @@ ACTOR, CRITIC = {"actor_network"}, {"critic_network"}
 NO_ENTROPY = {"loss_objective": ACTOR, "loss_critic": CRITIC}
 TERMS = NO_ENTROPY | {"loss_entropy": ACTOR}
 OLD_VALUE = ("critic", "value")
-FIGURES = dict.fromkeys(
-    ["explained_variance", "ESS", "kl"], "One number for the batch here, and a tensor in TorchRL"
-)
+
+
+def single_numbers(*keys):
+    reason = "One number for the batch here, and a tensor in TorchRL"
+    return dict.fromkeys(["explained_variance", *keys], reason)
 
 
 def trajectories(*batch):
@@ -36,7 +38,6 @@ def case(name, reaches=TERMS, steps=estimated, defaults=(), **traits):
             loss.make_value_estimator(n.p.ValueEstimators[estimator or "GAE"], gamma=0.9)
         return loss
 
-    traits.setdefault("differs", FIGURES)
     return LossCase(make, reaches, steps, writes=(), needs_distribution=True, **traits)
 
 
@@ -81,25 +82,30 @@ CASES = {
         NO_ENTROPY,
         defaults={"entropy_bonus": False},
         options=[*COMMON, *RATIOS, {"entropy_bonus": True, "log_explained_variance": False}],
+        differs=single_numbers(),
         has_trunk=True,
     ),
     "ClipPPOLoss": case(
         "ClipPPOLoss",
         defaults={"clip_value": True},
         options=[*COMMON, *WEIGHTS, *RATIOS, {"clip_epsilon": (0.1, 0.3), "clip_value": False}],
+        differs=single_numbers("ESS"),
         inductor=True,
     ),
     "ClipPPOLoss decoupled and normalised": case(
         "ClipPPOLoss",
         defaults=RATIOS[2] | RATIOS[3],
-        differs=FIGURES | {"mask": "TorchRL's mean and deviation of the advantage count padding"},
+        differs=single_numbers("ESS")
+        | {"mask": "TorchRL's mean and deviation of the advantage count padding"},
     ),
     "KLPENPPOLoss": case(
-        "KLPENPPOLoss", differs={"state": "TorchRL's gradient has the next call's β"}
+        "KLPENPPOLoss",
+        differs=single_numbers("kl") | {"state": "TorchRL's gradient has the next call's β"},
     ),
     "KLPENPPOLoss with a fixed penalty": case(
         "KLPENPPOLoss",
         defaults={"beta": 3.0, "increment": 1, "decrement": 1},
         options=[*COMMON, *RATIOS],
+        differs=single_numbers("kl"),
     ),
 }
