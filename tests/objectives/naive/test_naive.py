@@ -5,14 +5,22 @@ import pytest
 from tests.contract.rules import public_subclasses
 from tests.objectives.naive.comparison import compare
 from tests.objectives.naive.oracles import gathered
-from tests.objectives.naive.recipes import Recipe, recipes
+from tests.objectives.naive.recipes import SHARING, Recipe, recipes
 from torchrl_modules_ref.objectives import LossModule
 
 ORACLES = gathered()
+
+
+def count(oracle):
+    """Each way to share, with and without `separate_losses` where the loss has that choice."""
+    has_critic = "actor" in oracle.networks and len(oracle.networks) > 1
+    return len(SHARING) * (2 if has_critic and "separate_losses" not in oracle.only else 1)
+
+
 GENERATED = [
     (name, recipe)
     for name, oracle in ORACLES.items()
-    for recipe in recipes(name, 8, options=oracle.options, **oracle.only)
+    for recipe in recipes(name, count(oracle), options=oracle.options, **oracle.only)
 ]
 
 
