@@ -3,6 +3,7 @@
 from torchrl_modules_ref.functional import distance_loss
 from torchrl_modules_ref.objectives.a2c import A2CLoss
 from torchrl_modules_ref.objectives.bc import BCLoss
+from torchrl_modules_ref.objectives.checking import LossReport, check_loss
 from torchrl_modules_ref.objectives.common import LossModule
 from torchrl_modules_ref.objectives.cql import CQLLoss, DiscreteCQLLoss
 from torchrl_modules_ref.objectives.crossq import CrossQLoss
@@ -53,6 +54,7 @@ __all__ = [
     "IQLLoss",
     "KLPENPPOLoss",
     "LossModule",
+    "LossReport",
     "OnlineDTLoss",
     "PPOLoss",
     "PolicyGradientLoss",
@@ -67,6 +69,7 @@ __all__ = [
     "TargetNetUpdater",
     "TemperedLoss",
     "ValueEstimators",
+    "check_loss",
     "default_value_kwargs",
     "distance_loss",
     "group_optimizers",
