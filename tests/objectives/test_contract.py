@@ -3,11 +3,15 @@
 import copy
 import io
 import pickle
-import re
+import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
+from tensordict.nn import set_interaction_type
+from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
 from tests.contract.rules import public_subclasses
@@ -16,9 +20,9 @@ from tests.objectives.cases import call, gathered, gradients, total
 from tests.objectives.networks import Networks, trunk_of
 from tests.parity.packages import OURS
 from tests.steps import assert_same
-from torchrl_modules_ref.envs import exploration_type, set_exploration_type
+from torchrl_modules_ref.envs import ExplorationType, exploration_type, set_exploration_type
 from torchrl_modules_ref.modules import recurrent_mode
-from torchrl_modules_ref.objectives import LossModule, SoftUpdate
+from torchrl_modules_ref.objectives import LossModule, SoftUpdate, check_loss
 
 CASES = gathered()
 
@@ -32,32 +36,33 @@ def reads(*keys):
     return lambda case: set(keys) <= set(case.build().in_keys)
 
 
-def owner(name):
-    return re.sub(r"_\d+$", "", name.split(".")[0])
-
-
 def test_every_loss_has_a_case():
     losses = [cls for cls in public_subclasses(LossModule) if cls.forward is not LossModule.forward]
     assert {cls.__name__ for cls in losses} == {name.split()[0] for name in CASES}
 
 
 @cases()
-def test_each_term_reaches_its_own_parameters_and_no_others(case):
-    loss = case.build()
-    out = call(loss, case.steps(4, 6))
-    assert set(loss.out_keys) <= set(out.keys()) <= {*loss.out_keys, *case.writes}
-    assert {key for key, value in out.items() if value.requires_grad} == set(case.reaches)
-    for term, owners in case.reaches.items():
-        parts = tuple(f"{path}." for path in owners)  # an owner may be a part of a network
-        names = [name for name, _ in loss.named_parameters()]
-        expected = {name for name in names if owner(name) in owners or name.startswith(parts)}
-        assert set(gradients(out[term].sum(), loss)) == expected != set(), term
+def test_check_loss_finds_no_fault(case):
+    loss, steps = case.build(), case.steps(4, 6)
+    report = check_loss(loss, steps, reaches=case.reaches)
+    assert {term for term, names in report.reaches.items() if names} == set(case.reaches)
+    assert set(report.writes) <= set(case.writes)
+    assert set(loss.out_keys) <= set(loss(steps.clone()).keys()) <= {*loss.out_keys, *case.writes}
+    # A check that no longer applied would pass unseen.
+    due = {"finite", "reaches", "broadcast", "padding", "input", "state_dict"}
+    if ("next", "terminated") in loss.in_keys and "next" in steps and "advantage" not in steps:
+        due |= {"detach", "termination", "truncation"}
+    due |= {"detach"} if {"advantage", "lambda_target"} & set(steps.keys()) else set()
+    due |= {"weights"} if loss.use_prioritized_weights else set()
+    due |= {"actor"} if case.has_trunk else set()
+    assert due <= set(report.passed), report
 
 
 @cases(lambda case: case.has_trunk)
 @pytest.mark.parametrize("separate", [False, True])
 def test_a_shared_trunk_learns_from_the_right_terms(case, separate):
     loss = case.build(trunk=True, separate_losses=separate)
+    assert "actor" in check_loss(loss, case.steps(4, 6), reaches=case.reaches).passed
     trunk, out = trunk_of(loss), call(loss, case.steps(4, 6))
     for term, owners in case.reaches.items():
         loss.zero_grad()
@@ -65,15 +70,6 @@ def test_a_shared_trunk_learns_from_the_right_terms(case, separate):
         networks = {name for name in owners if name.endswith("network")}
         learns = "actor_network" in owners or (bool(networks) and not separate)
         assert (trunk.weight.grad is not None) == learns, term
-
-
-@cases()
-def test_inputs_are_unchanged_but_for_the_documented_keys(case):
-    steps = case.steps(4, 6)
-    before = steps.clone()
-    case.build()(steps)
-    assert_same(steps.exclude(*case.writes), before)
-    assert not any(steps.get(key).requires_grad for key in case.writes)
 
 
 @cases(lambda case: not case.needs_time)
@@ -138,22 +134,84 @@ def test_hooks_hold_inside_and_are_restored_after_an_error(case):
     assert seen[0][1] is True
 
 
+class OwnNoise(TorchFunctionMode):
+    """Gives a thread a random stream of its own. Threads still take turns between operations."""
+
+    lock = threading.RLock()
+
+    def __init__(self):
+        super().__init__()
+        self.state = torch.Generator().manual_seed(3).get_state()
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        with self.lock:
+            torch.set_rng_state(self.state)
+            result = func(*args, **kwargs or {})
+            self.state = torch.get_rng_state()
+        return result
+
+
+def is_close(actual, expected):
+    return actual.keys() == expected.keys() and all(
+        torch.allclose(x, expected[key], rtol=1.3e-6, atol=1e-6) for key, x in actual.items()
+    )
+
+
+@pytest.fixture
+def _frequent_switches():
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    yield
+    sys.setswitchinterval(interval)
+
+
 @cases()
-def test_threads_share_a_loss(case):
-    loss, steps = case.build(), case.steps(4, 6)
-    weights = list(loss.parameters())
-    expected = set(gradients(total(call(loss, steps)), loss))
-    with ThreadPoolExecutor(3) as pool:
-        outs = list(pool.map(lambda _: loss(steps.clone()), range(6)))
+@pytest.mark.usefixtures("_frequent_switches")
+def test_threads_share_a_loss_while_another_acts(case):
+    def learn(loss, steps):
+        with OwnNoise():
+            out = loss(steps.clone())
+        return dict(out.items(True, True)) | gradients(loss.total(out), loss)
+
+    def act(loss):
+        assert recurrent_mode() is None
+        network = next(iter(loss._networks.values())).members[0]
+        with OwnNoise(), set_interaction_type(ExplorationType.RANDOM, thread_local=True):
+            data = network(batches[0].clone())
+        out = {key: data[key] for key in network.out_keys}
+        return out | gradients(sum(x.sum() for x in out.values()), loss)
+
+    def keep_acting():
+        acted = [act(loss)]
+        while not finished.is_set():
+            acted.append(act(loss))
+        return acted
+
+    # Running statistics would depend on the order of the calls.
+    loss, alone = (case.build().train(not case.mixes_rows) for _ in range(2))
+    batches, weights = [case.steps(4, 6) for _ in range(2)], list(loss.parameters())
+    finished = threading.Event()
+    with ThreadPoolExecutor(4) as pool:
+        acting = pool.submit(keep_acting)
+        try:
+            learnt = list(pool.map(partial(learn, loss), batches * 3))
+        finally:
+            finished.set()
     assert all(a is b for a, b in zip(weights, loss.parameters(), strict=True))
-    assert set(gradients(total(outs[-1]), loss)) == expected
+    expected = act(alone)
+    assert all(is_close(acted, expected) for acted in acting.result())
+    for index, steps in enumerate(batches):
+        # An adaptive coefficient may have taken any number of its steps. Otherwise these are equal.
+        alone = case.build().train(not case.mixes_rows)
+        serial = [learn(alone, steps) for _ in learnt]
+        assert all(any(is_close(x, one) for one in serial) for x in learnt[index::2])
 
 
 def trained(loss, batches):
     optimizer = torch.optim.SGD(loss.parameters(), 0.01)
     for steps in batches:
         optimizer.zero_grad()
-        total(call(loss, steps)).backward()
+        loss.total(call(loss, steps)).backward()
         optimizer.step()
         if loss._targets():
             SoftUpdate(loss, tau=0.3).step()
@@ -180,14 +238,17 @@ def test_dtypes(case, dtype):
     # A distribution scores in at least float32, and so then does the term.
     scored = torch.promote_types(dtype, torch.float32)
     assert {out[term].dtype for term in case.reaches} <= {dtype, scored}
-    assert all(x.isfinite().all() for x in gradients(total(out), loss).values())
+    assert all(
+        x.isfinite().all() for x in gradients(loss.total(out, list(case.reaches)), loss).values()
+    )
 
 
 @cases()
 @pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_devices(case, device):
-    out = case.build().to(device)(case.steps(4, 6).apply(lambda x: x.to(device)))
-    total(out).backward()
+    loss = case.build().to(device)
+    out = loss(case.steps(4, 6).apply(lambda x: x.to(device)))
+    loss.total(out, list(case.reaches)).backward()
     assert {value.device.type for value in out.values()} == {device}
 
 
@@ -198,7 +259,7 @@ def test_nothing_passes_between_the_host_and_a_gpu(case):
         loss, steps = loss.to(CUDA), steps.apply(lambda x: x.to(CUDA))
         loss(steps.copy())  # as a CUDA graph's warm-up does
         trips.clear()
-        total(out := loss(steps)).backward()
+        loss.total(out := loss(steps), list(case.reaches)).backward()
         assert ({x.device for x in out.values()}, trips) == ({CUDA}, [])
 
 
@@ -232,28 +293,22 @@ def test_inductor(case):
     check_compiled(case, "inductor")
 
 
-@cases(lambda case: not case.mixes_rows)
-def test_padding_does_not_count(case):
-    steps, real = case.steps(4, 6), torch.arange(4)[:, None].expand(4, 6) < 3
-    padded, other = steps.clone(), torch.cat([steps[:3], case.steps(1, 6)])
-    outs = [
-        call(case.build(), x.set(("collector", "mask"), real)).select(*case.reaches)
-        for x in (padded, other)
-    ]
-    assert_same(*outs)
-    assert total(outs[0]) != total(call(case.build(), steps))
-
-
 @cases(reads(("next", "observation"), ("next", "terminated")))
 def test_nan_after_a_terminated_step_changes_nothing(case):
-    steps = case.steps(4, 6)
-    ended, results = steps["next", "terminated"].squeeze(-1), []
+    """Unlike check_loss, this covers the metrics, and terms that read no reward."""
+    steps, results = case.steps(4, 6), []
+    ended, missing = steps["next", "terminated"].squeeze(-1), steps.clone()
     assert ended.any()
-    for filler in (0.0, torch.nan):
-        steps["next", "observation"][ended] = filler
-        out = call(loss := case.build(), steps)
-        results.append((out.to_dict(), gradients(total(out), loss)))
-    assert_close(*results)
+    missing["next", "observation"][ended] = torch.nan
+    for batch in (steps, missing):
+        out = call(loss := case.build(), batch)
+        results.append(out.to_dict() | gradients(loss.total(out, list(case.reaches)), loss))
+    assert all(x.isfinite().all() for x in results[1].values())
+    for result in results:  # a metric that is each next state's own value has no other to give
+        for key in {"next_state_value", "next.state_value"} & set(result):
+            result[key] = result[key][~ended]
+    if not case.mixes_rows:
+        assert_close(*results)
 
 
 @cases()
@@ -262,12 +317,12 @@ def test_a_missing_key_is_named(case):
     for key in (k for k in case.build().in_keys if k in steps.keys(True)):
         name = key if isinstance(key, str) else key[-1]
         try:
-            out = case.build()(steps.exclude(key))
+            out = (loss := case.build())(steps.exclude(key))
         except KeyError as error:
             assert name in str(error)  # noqa: PT017
         else:  # an optional key
             assert name not in ("observation", "action", "reward") or "advantage" in steps, key
-            assert total(out).isfinite()
+            assert loss.total(out, list(case.reaches)).isfinite()
 
 
 @cases(reads(("next", "reward")))
