@@ -25,7 +25,8 @@ def gaussian_kl(mean: Tensor, std: Tensor, prior_mean: Tensor, prior_std: Tensor
         >>> gaussian_kl(*torch.tensor([9.0, 1.0, 1.0, 2.0]))  # log 2 + (1 + 8²) / 8 − 1/2
         tensor(8.3181)
     """
-    check_same_shape("prior_mean", prior_mean, "mean", mean)
+    for name, x in {"std": std, "prior_mean": prior_mean, "prior_std": prior_std}.items():
+        check_same_shape(name, x, "mean", mean)
     ratio, shift = std / prior_std, (mean - prior_mean) / prior_std
     return (ratio.square() + shift.square() - 1) / 2 - ratio.log()
 

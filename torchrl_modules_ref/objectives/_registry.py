@@ -1,6 +1,5 @@
 """How a loss holds its networks: the names of their copies, and the tensordicts of their tensors."""
 
-import copy
 from collections.abc import Iterator
 
 from tensordict import TensorDict, TensorDictBase
@@ -10,7 +9,6 @@ from torchrl_modules_ref._core.compat.live_params import EnsembleParams, LivePar
 from torchrl_modules_ref._core.compat.modules import own_tensors
 from torchrl_modules_ref._core.twins.base import Twin
 from torchrl_modules_ref._core.twins.kinds import Target
-from torchrl_modules_ref._core.twins.rebinding import Rebinder
 from torchrl_modules_ref.objectives.toolkit import Network
 from torchrl_modules_ref.objectives.toolkit.features import method_owners
 
@@ -66,15 +64,3 @@ def replace(name: str, network: Network, index: int, module: nn.Module) -> None:
         )
     else:  # a wrapper, such as torch.compile's
         network.members[index] = network.given[index] = module
-
-
-def deep_copy(loss: nn.Module, memo: dict[int, object]) -> nn.Module:
-    """Copies a loss, with closures that refer to the copy's layers. Python would share them."""
-    memo[id(loss)] = twin = type(loss).__new__(type(loss))
-    twin.__setstate__(copy.deepcopy(loss.__getstate__(), memo))
-    parts = {key: x for key, x in memo.items() if isinstance(x, nn.Module | Tensor)}
-    rebind = Rebinder(parts)
-    for layer in (x for x in parts.values() if isinstance(x, nn.Module)):
-        state = vars(layer)
-        state.update({name: rebind(x) for name, x in state.items() if callable(x)})
-    return twin

@@ -18,6 +18,7 @@ from torchrl_modules_ref._core.compat.modules import buffer_slots, child_slots, 
 from torchrl_modules_ref._core.keys import Key, flat_keys, next_key, renamed
 from torchrl_modules_ref._core.modes import ExplorationType, thread_modes
 from torchrl_modules_ref._core.twins.base import TwinOwner
+from torchrl_modules_ref._core.twins.copying import deep_copy
 from torchrl_modules_ref._core.twins.kinds import Target
 from torchrl_modules_ref.functional.statistics import DISTANCES
 from torchrl_modules_ref.objectives import _registry, _state
@@ -452,7 +453,7 @@ class LossModule(ModuleWithCoefficients, TwinOwner, metaclass=Hooking):
         super().__setattr__(name, value)
 
     def __deepcopy__(self, memo: dict[int, object]) -> nn.Module:
-        return _registry.deep_copy(self, memo)
+        return deep_copy(self, memo)
 
     def _default_keys(self) -> Any:
         defaults = self.default_keys

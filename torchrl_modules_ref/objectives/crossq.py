@@ -210,7 +210,9 @@ class CrossQLoss(TemperedLoss):
         """Returns Q(s, a) and the soft value of s', from one pass over a batch twice as long."""
         action, log_pi = self.draw(self.actor.target.policy(step.next))
         later, shape = step.next.with_action(action), step.data.shape
-        keys = [key for key in self.critics.in_keys if key in step.data or key in later.data]
+        # Of a nested tensordict, such as the agents', it takes the entries that both ends have.
+        keys = [k for k in step.data.keys(True, True) if self.critics.reads(k)]
+        keys = [k for k in keys if k in self.critics.in_keys or k in later.data]
         pairs = {
             k: [step.read(k), later.read(k, "Store it under 'next' too.").detach()] for k in keys
         }

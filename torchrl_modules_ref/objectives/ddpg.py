@@ -109,7 +109,7 @@ class DDPGLoss(LossModule):
             separate=separate_losses,
         )
         written, read = self.actor.out_keys, self.critic.in_keys
-        both = [key for key in written if key in read]
+        both = [key for key in written if self.critic.reads(key)]
         # A trunk may overwrite the observation, and an actor may read its last action.
         self._actions = [key for key in both if key not in self.actor.in_keys] or both
         if not self._actions:

@@ -83,8 +83,10 @@ class TemperedLoss(LossModule):
             check_choice("target_entropy", target_entropy, ["auto"])
             actors = getattr(getattr(self, "actor_network", None), "spec", None)
             target_entropy = -_size(actors if action_spec is None else action_spec)
-        # torch.compile drops writes to a float64 scalar.
-        self.register_coeff_buffer("_target_entropy", float(target_entropy), dtype=torch.float32)
+        # draw() writes the automatic one, and torch.compile drops writes to a float64 scalar.
+        exact = not self._automatic and log_alpha.dtype == torch.float64
+        dtype = torch.float64 if exact else torch.float32
+        self.register_coeff_buffer("_target_entropy", float(target_entropy), dtype=dtype)
 
     def declare_outputs(
         self,

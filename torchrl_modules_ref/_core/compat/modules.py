@@ -79,7 +79,11 @@ def swapped(replacements: list[tuple[Slots, str, Tensor]]) -> Iterator[None]:
 def script_copies(script: nn.Module) -> dict[int, nn.Module]:
     """Copies a TorchScript module, and returns each layer's copy by the original's id."""
     with torch.no_grad():
-        layers = zip(script.modules(), copy.deepcopy(script).modules(), strict=True)
+        result = copy.deepcopy(script)
+    weights = dict(result.named_parameters())
+    for name, weight in script.named_parameters():
+        weights[name].requires_grad_(weight.requires_grad)
+    layers = zip(script.modules(), result.modules(), strict=True)
     return {id(layer): twin for layer, twin in layers}
 
 

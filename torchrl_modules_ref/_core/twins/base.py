@@ -141,6 +141,11 @@ class Twin:
             )
         return self.modules
 
+    def catch_up(self) -> None:
+        """Follows the sources in all but their modes, and keeps a refusal for the next call."""
+        if self._is_stale():
+            self._try(self._follow)
+
     def copy_of(self, layer: nn.Module) -> nn.Module:
         pair = self._pairs.get(id(layer))
         return layer if pair is None else pair.copy
@@ -228,7 +233,8 @@ class Twin:
             tensors = own_tensors(pair.source)
             for name, x in tensors.items():
                 if id(x) not in found:
-                    before = own.get(name) if name in pair.tensors else None
+                    # A TorchScript layer's copy starts with tensors that stand for nothing yet.
+                    before = own.get(name) if name in pair.tensors or not pair.is_script else None
                     before = known[id(x)][1] if id(x) in known else before
                     found[id(x)] = self._tensor(pair, name, x, before)
             slots.append({name: found[id(x)] for name, x in tensors.items()})
@@ -255,8 +261,7 @@ class Twin:
     # Ids mean nothing in a copy or in another process.
 
     def __getstate__(self) -> dict[str, Any]:
-        if self._is_stale():
-            self._try(self._follow)
+        self.catch_up()
         skipped = ("_empty", "_watched", "_seen", "_retired", "_pairs", "pairs")
         state = {name: x for name, x in vars(self).items() if name not in skipped}
         return state | {"_pairs": [(p.source, p.copy, p.training) for p in self.pairs]}
@@ -304,6 +309,5 @@ def outside_modules(sources: Sequence[nn.Module]) -> list[nn.Module]:
 def _refresh_all() -> bool:
     """Runs while a graph is traced, and outside it. An argument would tie the graph to one loss."""
     for twin in list(_ALL.values()):  # in the order of their making, so a source before its twin
-        if twin._is_stale():
-            twin._try(twin._follow)
+        twin.catch_up()
     return True

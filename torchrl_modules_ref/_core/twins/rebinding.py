@@ -63,7 +63,9 @@ def _rebuilt(value: Any, parts: list[Any]) -> Any:
             return CellType(*parts)
         case weakref.ref():
             return weakref.ref(*parts)
-    copy = object.__new__(type(value))
+    # The first __new__ that is written in C, since one in Python may want arguments.
+    makers = (kind.__new__ for kind in type(value).__mro__)
+    copy = next(new for new in makers if isinstance(new, BuiltinMethodType))(type(value))
     vars(copy).update(parts[0])
     return copy
 

@@ -5,13 +5,11 @@ import copy
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
-from torch.nn.parameter import UninitializedBuffer
 
 from torchrl_modules_ref.objectives.checking.batches import plain, tensors
 from torchrl_modules_ref.objectives.checking.ownership import Ownership
@@ -100,17 +98,8 @@ class Trial:
         self.reordered = max(1e-4, 4 * coarsest)  # between sums that are taken in another order
 
     def copy(self) -> LossModule:
-        # torch copies neither a lazy buffer nor a tensor that an earlier call has left on a layer.
-        memo: dict[int, object] = {}
-        for layer in self.loss.modules():
-            for x in (*layer.buffers(recurse=False), *vars(layer).values()):
-                if isinstance(x, UninitializedBuffer):
-                    like: dict[str, Any] = {"device": x.device, "dtype": x.dtype}
-                    memo[id(x)] = UninitializedBuffer(**like)
-                elif isinstance(x, Tensor) and not x.is_leaf:
-                    memo[id(x)] = x.detach().clone()
         with self._same_noise():
-            return copy.deepcopy(self.loss, memo)
+            return copy.deepcopy(self.loss)
 
     def call(
         self,

@@ -11,7 +11,7 @@ from torch.distributions import Distribution
 from torchrl_modules_ref._core.checks import check_positive_int, check_same_shape
 from torchrl_modules_ref._core.compat.modules import swapped
 from torchrl_modules_ref._core.compat.tracing import is_traced
-from torchrl_modules_ref._core.keys import Key, flat_keys
+from torchrl_modules_ref._core.keys import Key, flat_keys, key_path
 from torchrl_modules_ref._core.twins.base import Twin, outside_modules
 from torchrl_modules_ref._core.twins.kinds import Frozen, Member, Target, Weights
 from torchrl_modules_ref.objectives.toolkit.candidates import Encoded
@@ -303,6 +303,10 @@ class Network(NetworkView):
     def memory_keys(self) -> list[Key]:
         """The keys of its recurrent states."""
         return flat_keys([key for member in self.members for key, _ in memories(member)])
+
+    def reads(self, key: Key) -> bool:
+        """Whether an entry is among ``in_keys``, or inside a nested tensordict that is."""
+        return any(key_path(key)[: len(path)] == path for path in map(key_path, self.in_keys))
 
     def parameters(self) -> list[nn.Parameter]:
         """Lists the weights of the first member, with those of the modules whose methods it wraps."""

@@ -96,6 +96,11 @@ class Step(States):
         return self.loss.action_keys
 
     @property
+    def reward(self) -> Tensor:
+        """The reward."""
+        return self.read(next_key(key_for(self.keys, "reward"))).squeeze(-1)
+
+    @property
     def terminated(self) -> Tensor | None:
         """Whether the next state is worth 0: ``"terminated"``, or else ``"done"``, or else ``None``."""
         for role in ("terminated", "done"):
