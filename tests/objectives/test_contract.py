@@ -1,6 +1,7 @@
 """What every loss promises."""
 
 import copy
+import inspect
 import io
 import pickle
 import sys
@@ -16,7 +17,7 @@ from torch.testing import assert_close
 
 from tests.contract.rules import public_subclasses
 from tests.fake_cuda import CUDA, fake_cuda
-from tests.objectives.cases import call, gathered, gradients, total
+from tests.objectives.cases import call, gathered, gradients
 from tests.objectives.networks import Networks, trunk_of
 from tests.parity.packages import OURS
 from tests.steps import assert_same
@@ -268,12 +269,15 @@ def check_compiled(case, backend):
     torch.compiler.reset()
     options = {"trunk": True} if case.has_trunk else {}
     eager, loss, steps = case.build(**options), case.build(**options), case.steps(4, 6)
-    compiled = torch.compile(loss, fullgraph=True, backend=backend)
+    compiled, terms = torch.compile(loss, fullgraph=True, backend=backend), list(case.reaches)
     for _ in range(2):
         out, expected = call(compiled, steps), call(eager, steps)
         assert_same(out, expected, rtol=1e-4, atol=1e-5)
         assert_close(
-            gradients(total(out), loss), gradients(total(expected), eager), rtol=1e-4, atol=1e-5
+            gradients(loss.total(out, terms), loss),
+            gradients(loss.total(expected, terms), eager),
+            rtol=1e-4,
+            atol=1e-5,
         )
         for module in (*eager.modules(), *loss.modules()):
             for name in getattr(module, "_coefficients", ()):
@@ -345,3 +349,41 @@ def test_an_actor_without_a_distribution_is_refused(case):
     networks.probabilistic = lambda *args, **options: OURS.Actor(torch.nn.Linear(3, 2))
     with pytest.raises(TypeError, match="needs an actor with a distribution"):
         case.make(networks)
+
+
+@cases(lambda case: "action_space" in inspect.signature(type(case.build())).parameters)
+def test_a_spec_does_where_the_name_of_a_space_does(case):
+    steps = case.steps(4, 6)
+    one_hot = steps.get("action", torch.zeros(())).shape[-1:] == (4,)
+    name, leaf = ("one_hot", OURS.OneHot(4)) if one_hot else ("categorical", OURS.Categorical(4))
+    by_name = call(case.build(action_space=name), steps)
+    for spec in (leaf, OURS.Composite(action=leaf)):
+        assert_same(call(case.build(action_space=spec), steps), by_name)
+    for former in ("onehot", "discrete"):
+        with pytest.raises(ValueError, match="categorical"):
+            case.build(action_space=former)
+
+
+class RefusedByCudaAutocast(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        is_refused = func is torch.nn.functional.binary_cross_entropy
+        assert not (is_refused and torch.is_autocast_enabled("cpu"))
+        return func(*args, **kwargs or {})
+
+
+@cases()
+def test_autocast(case):
+    loss, steps = case.build(), case.steps(4, 6)
+    with torch.autocast("cpu", torch.bfloat16), RefusedByCudaAutocast():
+        total = loss.total(call(loss, steps))
+    assert all(x.isfinite().all() for x in gradients(total, loss).values())
+
+
+@cases()
+def test_total_adds_each_term_that_trains(case):
+    out = call(loss := case.build(), case.steps(4, 6))
+    # CQL's actor learns from one of two rival terms.
+    terms = [term for term in case.reaches if term != "loss_actor_bc"]
+    assert_close(loss.total(out), sum(out[term].sum() for term in terms))
+    with pytest.raises(KeyError, match="loss_missing"):
+        loss.total(out, ["loss_missing"])

@@ -1,14 +1,17 @@
+import abc
+import functools
 import inspect
 import threading
 
 import pytest
 import torch
 from tensordict import TensorDict
+from torch.utils.checkpoint import checkpoint
 
 from torchrl_modules_ref._core.modes import thread_modes
 from torchrl_modules_ref.data import Categorical
 from torchrl_modules_ref.envs import ExplorationType, exploration_type, set_exploration_type
-from torchrl_modules_ref.modules import EGreedyModule
+from torchrl_modules_ref.modules import EGreedyModule, GRUModule, NoisyLinear
 from torchrl_modules_ref.objectives import LossModule
 
 INSIDE = (ExplorationType.DETERMINISTIC, True)
@@ -71,6 +74,98 @@ def test_a_mixins_forward_is_hooked_once():
     assert Mixin().forward(modes) == (None, None)
 
 
+def test_a_diamond_runs_every_override_in_pythons_order():
+    class Mixin:
+        def forward(self, function):
+            return ["mixin", function()]
+
+    class Left(Mixin, LossModule): ...
+
+    class Right(Mixin, LossModule):
+        def forward(self, function):
+            return ["right", *super().forward(function)]
+
+    class Both(Left, Right): ...
+
+    assert Both()(modes) == ["right", "mixin", INSIDE]
+
+
+def test_an_override_that_wraps_its_parent_is_hooked():
+    class Child(Runs):
+        @functools.wraps(Runs.forward)
+        def forward(self, function):
+            return function()
+
+    assert Child()(modes) == INSIDE
+
+
+class Calls:
+    def __call__(self, function):
+        return function()
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        lambda self, function: function(),
+        staticmethod(lambda function: function()),
+        classmethod(lambda cls, function: function()),
+        functools.partialmethod(lambda self, function, option: function(), option=1),
+        torch.no_grad()(lambda self, function: function()),
+        Calls(),
+    ],
+)
+@pytest.mark.parametrize("place", ["body", "mixin", "assigned later"])
+def test_whatever_python_would_call_is_hooked(method, place):
+    if place == "mixin":
+        cls = type("Loss", (type("Mixin", (abc.ABC,), {"forward": method}), LossModule), {})
+    else:
+        cls = type("Loss", (LossModule,), {"forward": method} if place == "body" else {})
+    if place == "assigned later":
+        cls.forward = method
+    assert cls()(modes) == INSIDE
+
+
+def test_a_method_that_is_assigned_to_one_loss_is_hooked():
+    loss = Runs()
+    loss.actor_loss = lambda function: function()
+    assert loss.actor_loss(modes) == INSIDE
+
+
+def test_a_method_whose_body_would_run_later_is_refused():
+    def generator(self):
+        yield modes()
+
+    async def coroutine(self):
+        return modes()
+
+    for method in (generator, coroutine):
+        with pytest.raises(TypeError, match=r"Loss\.actor_loss is a generator or a coroutine"):
+            type("Loss", (LossModule,), {"actor_loss": method})
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("kind", ["GRU", "noisy"])
+def test_a_checkpoint_recomputes_in_the_modes_of_the_loss(kind, reentrant):
+    gru, noisy = GRUModule(3, 3, in_key="x", out_key="y"), NoisyLinear(3, 3, std_init=1.0)
+    x, layer = torch.randn(2, 5, 3, requires_grad=True), gru if kind == "GRU" else noisy
+
+    def network(x):
+        data = TensorDict(x=x, is_init=torch.zeros(2, 5, 1, dtype=torch.bool), batch_size=[2, 5])
+        return (gru(data)["y"] if kind == "GRU" else noisy(x)).square().sum()
+
+    def gradients(function):
+        layer.zero_grad()
+        with set_exploration_type("random"):
+            Runs()(function).backward()
+        return {name: x.grad for name, x in layer.named_parameters() if x.grad is not None}
+
+    expected = gradients(lambda: network(x))
+    assert expected
+    found = gradients(lambda: checkpoint(network, x, use_reentrant=reentrant))
+    torch.testing.assert_close(found, expected)
+
+
 def test_nested_calls_and_exceptions_restore_the_modes():
     loss = Runs()
 
@@ -108,6 +203,7 @@ def test_another_thread_keeps_exploring():
     assert seen == [INSIDE]
 
 
+@pytest.mark.slow
 @pytest.mark.slow
 def test_many_loss_classes_compile_in_one_program():
     for i in range(12):

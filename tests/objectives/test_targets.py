@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch import nn
 
+from tests.objectives.cases import call, gathered
 from tests.steps import random_steps
 from torchrl_modules_ref.modules import MLP
 from torchrl_modules_ref.objectives import DQNLoss, HardUpdate, SoftUpdate
@@ -127,3 +128,55 @@ def test_hard_update_resumes_its_count():
 def test_bad_arguments(make, error, message):
     with pytest.raises(error, match=message):
         make()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tau"), [(torch.bfloat16, 0.001), (torch.float16, 0.0002), (torch.float32, 1e-8)]
+)
+def test_an_update_too_small_for_the_dtype_adds_up(dtype, tau):
+    def build():
+        nn.init.ones_((network := nn.Linear(3, 4, bias=False)).weight)
+        updater = SoftUpdate(loss := dqn(network).to(dtype), tau=tau)
+        network.weight.data += 1
+        return loss, updater
+
+    loss, updater = build()
+    for _ in range(100):
+        updater.step()
+    resumed, second = build()
+    resumed.load_state_dict(loss.state_dict())
+    second.load_state_dict(updater.state_dict())
+    for _ in range(100):
+        updater.step()
+        second.step()
+    weight, other = (next(x.target_value_network.buffers()) for x in (loss, resumed))
+    assert weight.equal(other)
+    assert (weight > 1).all()
+    close(
+        weight, torch.full_like(weight, 2 - (1 - tau) ** 200), rtol=torch.finfo(dtype).eps, atol=0
+    )
+
+
+@pytest.mark.parametrize("name", ["DQNLoss", "SACLoss"])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda target, new: target.update(new),
+        lambda target, new: target.update_(new),
+        lambda target, new: target.data.copy_(new),
+        lambda target, new: [target.set(key, x) for key, x in new.items(True, True)],
+        lambda target, new: target.lerp_(new, 1.0),
+    ],
+)
+def test_a_write_to_the_target_params_counts(name, write):
+    case, network = gathered()[name], "value_network" if name == "DQNLoss" else "qvalue_network"
+    loss, expected, steps = case.build(), case.build(), case.steps(6)
+    updater = SoftUpdate(expected, tau=1.0)
+    for weight in (*loss.parameters(), *expected.parameters()):
+        weight.data += 0.5
+    updater.step()
+    write(getattr(loss, f"target_{network}_params"), getattr(loss, f"{network}_params").data)
+    close(call(loss, steps).to_dict(), call(expected, steps).to_dict())
+    for weight in loss.parameters():  # the target took the values, and not the tensors
+        weight.data += 0.5
+    close(*(getattr(x, f"target_{network}_params").to_dict() for x in (loss, expected)))
