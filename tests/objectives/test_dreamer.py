@@ -134,7 +134,7 @@ def test_the_returns_and_their_gradient_are_the_papers():
 @pytest.mark.parametrize("options", [{"imagination_horizon": 3}, {"discount_loss": False}])
 def test_one_step_returns_give_torchrls_loss_and_gradients(options):
     case, options = CASES["DreamerActorLoss"], options | {"estimator": "TD0"}
-    test_loss_cases.test_terms_priorities_and_gradients(case, options, None)
+    test_loss_cases.assert_agree(case, options=options)
 
 
 def test_torchrl_ignores_lambda():

@@ -15,6 +15,7 @@ from torchrl_modules_ref.objectives.toolkit import (
     States,
     Step,
     StepKeys,
+    offer,
     takes_tensors,
 )
 
@@ -129,8 +130,9 @@ class DDPGLoss(LossModule):
     @takes_tensors
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Computes both terms, and writes the priorities into ``tensordict``."""
-        loss_value, metrics = self.loss_value(tensordict)
-        loss_actor, more = self.loss_actor(tensordict)
+        step = self.critic.encode(Step(self, tensordict))
+        loss_value, metrics = offer(self.loss_value, tensordict, encoded=step)
+        loss_actor, more = offer(self.loss_actor, tensordict, encoded=step)
         return self.pack({"loss_actor": loss_actor, "loss_value": loss_value, **metrics, **more})
 
     def compute_target(self, tensordict: TensorDictBase) -> Tensor:
@@ -139,7 +141,7 @@ class DDPGLoss(LossModule):
         action = self._action(self.actor.target, step.next)
         return step.td_target(self.critic.target(step.next, action))
 
-    def loss_value(self, tensordict: TensorDictBase) -> Part:
+    def loss_value(self, tensordict: TensorDictBase, *, encoded: Step | None = None) -> Part:
         """Returns the critic's loss and the metrics, and writes the priorities.
 
         Examples:
@@ -157,14 +159,14 @@ class DDPGLoss(LossModule):
             >>> metrics["td_error"], metrics["pred_value_max"], metrics["target_value_max"]
             (tensor([9., 4.]), tensor(6.), tensor(5.))
         """
-        step, y = Step(self, tensordict), self.compute_target(tensordict).detach()
+        step, y = encoded or Step(self, tensordict), self.compute_target(tensordict).detach()
         q = self.critic(step)
         loss, q = step.reduce(distance_loss(q, y, self.loss_function)), q.detach()
         step.write(self.tensor_keys.priority, error := (q - y).square())
         metrics = {"td_error": error, "pred_value": q, "target_value": y}
         return loss, metrics | {"pred_value_max": q.max(), "target_value_max": y.max()}
 
-    def loss_actor(self, tensordict: TensorDictBase) -> Part:
+    def loss_actor(self, tensordict: TensorDictBase, *, encoded: Step | None = None) -> Part:
         """Returns the actor's loss, and an empty dictionary.
 
         Examples:
@@ -193,7 +195,7 @@ class DDPGLoss(LossModule):
             >>> loss.target_actor_network_params.requires_grad  # with no target, the actor's own
             False
         """
-        step = Step(self, tensordict)
+        step = encoded or Step(self, tensordict)
         return step.reduce(-self.critic.frozen(step, self._action(self.actor, step))), {}
 
     def _action(self, actor: NetworkView, states: States) -> Action:

@@ -168,7 +168,7 @@ class REDQLoss(TemperedLoss):
     @takes_tensors
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Computes every term, and writes the priorities into ``tensordict``."""
-        step = Step(self, tensordict)
+        step = self.critics.encode(Step(self, tensordict))
         next_value = self._next_value(step)
         y = offer(self.compute_target, tensordict, next_value=next_value).detach()
         q = self.critics(step)

@@ -150,7 +150,9 @@ class TD3Loss(LossModule):
     @takes_tensors
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Computes both terms, and writes the priorities into ``tensordict``."""
-        return self.joined(tensordict, self.value_loss(tensordict), self.actor_loss(tensordict))
+        step = self.critics.encode(Step(self, tensordict))
+        critics = offer(self.value_loss, tensordict, encoded=step)
+        return self.joined(tensordict, critics, offer(self.actor_loss, tensordict, encoded=step))
 
     def compute_target(
         self, tensordict: TensorDictBase, *, next_value: Tensor | None = None
@@ -159,9 +161,9 @@ class TD3Loss(LossModule):
         step = Step(self, tensordict)
         return step.td_target(self._next_value(step) if next_value is None else next_value)
 
-    def value_loss(self, tensordict: TensorDictBase) -> Part:
+    def value_loss(self, tensordict: TensorDictBase, *, encoded: Step | None = None) -> Part:
         """Returns the critics' loss and their metrics, with ``"td_error"`` for each critic."""
-        step = Step(self, tensordict)
+        step = encoded or Step(self, tensordict)
         next_value = self._next_value(step)
         y = offer(self.compute_target, tensordict, next_value=next_value).detach()
         q = self.critics(step)
@@ -169,9 +171,9 @@ class TD3Loss(LossModule):
         metrics = {"td_error": (q - y).square(), "pred_value": q}
         return loss, metrics | {"next_state_value": next_value, "target_value": y}
 
-    def actor_loss(self, tensordict: TensorDictBase) -> Part:
+    def actor_loss(self, tensordict: TensorDictBase, *, encoded: Step | None = None) -> Part:
         """Returns the actor's loss, and ``"state_action_value_actor"``."""
-        step = Step(self, tensordict)
+        step = encoded or Step(self, tensordict)
         action = self.actor.read(step)
         q = self.critics.frozen(step, action, only=[0])
         values, others = q.detach(), list(range(1, self.num_qvalue_nets))

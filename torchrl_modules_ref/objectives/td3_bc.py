@@ -13,6 +13,7 @@ from torchrl_modules_ref.objectives.toolkit import (
     Part,
     Step,
     check_same_shape,
+    offer,
     takes_tensors,
 )
 
@@ -120,11 +121,13 @@ class TD3BCLoss(TD3Loss):
     @takes_tensors
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Computes both terms, and writes the priorities into ``tensordict``."""
-        return self.joined(tensordict, self.qvalue_loss(tensordict), self.actor_loss(tensordict))
+        step = self.critics.encode(Step(self, tensordict))
+        critics = offer(self.qvalue_loss, tensordict, encoded=step)
+        return self.joined(tensordict, critics, offer(self.actor_loss, tensordict, encoded=step))
 
-    def actor_loss(self, tensordict: TensorDictBase) -> Part:
+    def actor_loss(self, tensordict: TensorDictBase, *, encoded: Step | None = None) -> Part:
         """Returns the actor's loss, and ``"state_action_value_actor"``, ``"bc_loss"`` and ``"lmbd"``."""
-        step = Step(self, tensordict)
+        step = encoded or Step(self, tensordict)
         action, stored = self.actor.read(step), step.action
         (q,) = self.critics.frozen(step, action, only=[0])
         check_same_shape(self.tensor_keys.action, stored, "the actor's action", action)
@@ -132,6 +135,6 @@ class TD3BCLoss(TD3Loss):
         metrics = {"state_action_value_actor": q.detach(), "bc_loss": step.average(distance)}
         return step.reduce(losses), metrics | {"lmbd": lmbd}
 
-    def qvalue_loss(self, tensordict: TensorDictBase) -> Part:
+    def qvalue_loss(self, tensordict: TensorDictBase, *, encoded: Step | None = None) -> Part:
         """Returns the critics' loss and their metrics, as :meth:`TD3Loss.value_loss` does."""
-        return self.value_loss(tensordict)
+        return offer(self.value_loss, tensordict, encoded=encoded)

@@ -18,6 +18,7 @@ from torchrl_modules_ref.objectives.toolkit import (
     Part,
     ReplayKeys,
     Step,
+    offer,
     takes_tensors,
 )
 from torchrl_modules_ref.objectives.value.choice import ValueEstimators
@@ -153,9 +154,9 @@ class TQCLoss(TemperedLoss):
     @takes_tensors
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Computes every term, and writes the priorities into ``tensordict``."""
-        step = Step(self, tensordict)
-        loss_qvalue, errors = self.qvalue_v2_loss(tensordict)
-        loss_actor, drawn = self.actor_loss(tensordict)
+        step = self.critics.encode(Step(self, tensordict))
+        loss_qvalue, errors = offer(self.qvalue_v2_loss, tensordict, encoded=step)
+        loss_actor, drawn = offer(self.actor_loss, tensordict, encoded=step)
         terms = {"loss_actor": loss_actor, "loss_qvalue": loss_qvalue}
         terms |= self.temperature_terms(step, drawn["log_prob"])
         step.write(self.tensor_keys.priority, errors["td_error"])
@@ -175,7 +176,7 @@ class TQCLoss(TemperedLoss):
         z = truncated_quantiles(theta, dropped)
         return step.td_target(z - self.alpha * log_pi.unsqueeze(-1), atoms=True)
 
-    def qvalue_v2_loss(self, tensordict: TensorDictBase) -> Part:
+    def qvalue_v2_loss(self, tensordict: TensorDictBase, *, encoded: Step | None = None) -> Part:
         """Returns the critics' loss, and ``"td_error"``.
 
         Examples:
@@ -206,13 +207,13 @@ class TQCLoss(TemperedLoss):
             >>> metrics["td_error"], error.abs().mean((1, 2))
             (tensor(2.4375), tensor([1.6875, 2.4375]))
         """
-        step, y = Step(self, tensordict), self.compute_target(tensordict)
+        step, y = encoded or Step(self, tensordict), self.compute_target(tensordict)
         losses, errors = quantile_huber_loss(self.critics.read(step), y)
         return step.reduce(losses.mean(-1).sum(0)), {"td_error": errors.mean(-1).amax(0)}
 
-    def actor_loss(self, tensordict: TensorDictBase) -> Part:
+    def actor_loss(self, tensordict: TensorDictBase, *, encoded: Step | None = None) -> Part:
         """Returns the actor's loss, and ``"log_prob"`` for :meth:`alpha_loss`."""
-        step = Step(self, tensordict)
+        step = encoded or Step(self, tensordict)
         action, log_pi = self.draw(self.actor.policy(step))
         q = self.critics.frozen.read(step, action).mean((0, -1))
         return step.reduce(soft_policy_loss(q, log_pi, self.alpha)), {"log_prob": log_pi.detach()}

@@ -42,10 +42,12 @@ def wrap_like(values: dict[str, Any], model: TensorDictBase) -> TensorDict:
     return TensorDict._new_unsafe(values, model.batch_size, model.device, names, nested=False)
 
 
-def shallow(tensordict: TensorDictBase) -> Any:
-    """Does what ``copy`` does, with less overhead."""
+def shallow(tensordict: TensorDictBase, nested: bool = True) -> Any:
+    """Does what ``copy`` does, with less overhead. Unless ``nested``, it may share inner tensordicts."""
     if type(tensordict) is not TensorDict or torch.compiler.is_compiling():
         return tensordict.copy()
+    if not nested:
+        return wrap_like(dict(tensordict._tensordict), tensordict)
     values = tensordict._tensordict.items()
     return wrap_like({k: x if isinstance(x, Tensor) else shallow(x) for k, x in values}, tensordict)
 

@@ -33,3 +33,8 @@ def has_hooks(module: torch.nn.Module) -> bool:
         or module._compiled_call_impl
         or "forward" in module.__dict__
     )
+
+
+def write_count(entry: object) -> int | None:
+    """Counts the writes in place to a tensor. One made in inference mode takes none outside it."""
+    return entry._version if isinstance(entry, Tensor) and not entry.is_inference() else None

@@ -2,19 +2,21 @@
 
 from typing import Any
 
-from tensordict import TensorDict
+from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictSequential, skip_existing
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchrl_modules_ref._core.compat.entries import look_up, store
 from torchrl_modules_ref._core.compat.tensordict_nn import (
     FinishingModule,
     call_network,
+    has_global_hooks,
     has_named_inputs,
     is_plain_sequence,
     parts_of,
     write_results,
 )
+from torchrl_modules_ref._core.compat.tracing import has_hooks
 
 
 class DirectModule(FinishingModule):
@@ -58,8 +60,19 @@ class DirectSequence(TensorDictSequential):
             return super().forward(*args, **kwargs)
         data = args[0]
         for module in parts_of(self):
-            data = module(data)
+            data = called(module, data)
         return data
+
+
+def called(module: nn.Module, data: TensorDictBase) -> TensorDictBase:
+    """Calls a module. It goes straight through tensordict's sequence, whose call costs a small layer."""
+    if type(module) is not TensorDictSequential or has_hooks(module) or has_global_hooks():
+        return module(data)
+    if not (is_plain_call((data,), {}) and is_plain_sequence(module)):
+        return module(data)
+    for part in parts_of(module):
+        data = called(part, data)
+    return data
 
 
 def is_plain_call(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:

@@ -38,7 +38,7 @@ from torchrl_modules_ref.modules.distributions.foreign import (
     is_ours,
     is_torchs,
 )
-from torchrl_modules_ref.modules.policies.direct import is_plain_call
+from torchrl_modules_ref.modules.policies.direct import called, is_plain_call
 from torchrl_modules_ref.modules.policies.output_specs import WithSpecs
 from torchrl_modules_ref.modules.policies.safe import SafeSequential, SpecsOfParts
 
@@ -234,8 +234,14 @@ class SafeProbabilisticTensorDictSequential(SpecsOfParts, ProbabilisticTensorDic
         mode = interaction_type() or getattr(last, "default_interaction_type", None)
         with set_interaction_type(mode, thread_local=True):
             for module in earlier:
-                tensordict = module(tensordict)
+                tensordict = called(module, tensordict)
         return tensordict
+
+    def build_dist_from_params(self, tensordict: TensorDictBase) -> Distribution:
+        """Returns the distribution whose parameters are in the tensordict, and runs no network."""
+        if isinstance(last := parts_of(self)[-1], SafeProbabilisticModule):
+            return last.get_dist(tensordict)
+        return super().build_dist_from_params(tensordict)
 
     def __getitem__(self, index: int | slice | str) -> TensorDictModuleBase:
         if not isinstance(index, slice):

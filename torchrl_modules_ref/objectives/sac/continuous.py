@@ -16,6 +16,7 @@ from torchrl_modules_ref.objectives.toolkit import (
     Part,
     ReplayKeys,
     Step,
+    offer,
     takes_tensors,
 )
 
@@ -172,10 +173,10 @@ class SACLoss(TemperedLoss):
     @takes_tensors
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Computes every term, and writes the priorities into ``tensordict``."""
-        step = Step(self, tensordict)
+        step = self.critics.encode(Step(self, tensordict))
         qvalue_loss = self.qvalue_v1_loss if self.has_value else self.qvalue_v2_loss
-        loss_qvalue, errors = qvalue_loss(tensordict)
-        loss_actor, drawn = self.actor_loss(tensordict)
+        loss_qvalue, errors = offer(qvalue_loss, tensordict, encoded=step)
+        loss_actor, drawn = offer(self.actor_loss, tensordict, encoded=step)
         terms = {"loss_actor": loss_actor, "loss_qvalue": loss_qvalue}
         terms |= self.temperature_terms(step, drawn["log_prob"])
         if self.has_value:
@@ -192,16 +193,16 @@ class SACLoss(TemperedLoss):
         q = self.critics.target(step.next, action)
         return step.td_target(soft_value(q, log_pi, self.alpha))
 
-    def qvalue_v2_loss(self, tensordict: TensorDictBase) -> Part:
+    def qvalue_v2_loss(self, tensordict: TensorDictBase, *, encoded: Step | None = None) -> Part:
         """Returns the critics' loss, and ``"td_error"``."""
-        step, y = Step(self, tensordict), self.compute_target(tensordict)
+        step, y = encoded or Step(self, tensordict), self.compute_target(tensordict)
         q = self.critics(step)
         loss = step.reduce(bellman_loss(q, y, self.loss_function))
         return loss, {"td_error": (q - y).detach().abs().amax(0)}
 
-    def actor_loss(self, tensordict: TensorDictBase) -> Part:
+    def actor_loss(self, tensordict: TensorDictBase, *, encoded: Step | None = None) -> Part:
         """Returns the actor's loss, and ``"log_prob"`` for :meth:`alpha_loss`."""
-        step = Step(self, tensordict)
+        step = encoded or Step(self, tensordict)
         action, log_pi = self.draw(self.actor.policy(step))
         q = self.critics.frozen(step, action)
         return step.reduce(-soft_value(q, log_pi, self.alpha)), {"log_prob": log_pi.detach()}

@@ -17,20 +17,20 @@ from torchrl_modules_ref.objectives.toolkit.running import inputs_of, output, ru
 from torchrl_modules_ref.objectives.toolkit.states import States
 
 
-def _links(network: nn.Module) -> list[nn.Module]:
+def links_of(network: nn.Module) -> list[nn.Module]:
     """Lists modules that, called in order, do what the network does. A subclass may do more."""
     plain = type(network) in (TensorDictSequential, SafeSequential) and not has_hooks(network)
     if not (plain and is_plain_sequence(network)):
         return [network]
-    return [link for part in parts_of(network) for link in _links(part)]
+    return [link for part in parts_of(network) for link in links_of(part)]
 
 
-def _overlap(key: Key, other: Key) -> bool:
+def overlap(key: Key, other: Key) -> bool:
     """Whether one key is the other, or a tensordict that holds it."""
     return all(a == b for a, b in zip(key_path(key), key_path(other), strict=False))
 
 
-def _through(links: Sequence[nn.Module], states: States, twin: Twin | None) -> States:
+def through(links: Sequence[nn.Module], states: States, twin: Twin | None) -> States:
     for link in links:
         states = States(run(link, link, states, twin), states.keys, states.reader, states.before)
     return states
@@ -42,14 +42,14 @@ class Encoded:
     def __init__(
         self, critic: nn.Module, states: States, actions: Sequence[Key], twin: Twin | None
     ) -> None:
-        links = _links(critic)
-        acts = [any(_overlap(k, a) for k in inputs_of(link) for a in actions) for link in links]
+        links = links_of(critic)
+        acts = [any(overlap(k, a) for k in inputs_of(link) for a in actions) for link in links]
         start = acts.index(True) if any(acts) else 0
         # A memory at the next states must go over the earlier steps from the critic's start.
         recurs = states.before is not None and "is_init" in inputs_of(critic)
         self.rest = [critic] if recurs or not start else links[start:]
         self.critic, self.given = critic, states
-        self.states = states if recurs else _through(links[:start], states, twin)
+        self.states = states if recurs else through(links[:start], states, twin)
 
     def values(self, candidates: dict[Key, Tensor] | None, key: Key, twin: Twin | None) -> Tensor:
         """Returns the values of the stored action, or of ``[count, *batch, ...]`` others."""
@@ -68,4 +68,4 @@ class Encoded:
         return values.unflatten(0, (count, -1)) if shape else values
 
     def _value(self, states: States, key: Key, twin: Twin | None) -> Tensor:
-        return output(self.critic, _through(self.rest, states, twin).data, key, self.given)
+        return output(self.critic, through(self.rest, states, twin).data, key, self.given)

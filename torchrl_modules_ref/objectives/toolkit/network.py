@@ -10,11 +10,13 @@ from torch.distributions import Distribution
 
 from torchrl_modules_ref._core.checks import check_positive_int, check_same_shape
 from torchrl_modules_ref._core.compat.modules import swapped
+from torchrl_modules_ref._core.compat.tensordict_nn import has_global_hooks
 from torchrl_modules_ref._core.compat.tracing import is_traced
 from torchrl_modules_ref._core.keys import Key, flat_keys, key_path
 from torchrl_modules_ref._core.twins.base import Twin, outside_modules
 from torchrl_modules_ref._core.twins.kinds import Frozen, Member, Target, Weights
-from torchrl_modules_ref.objectives.toolkit.candidates import Encoded
+from torchrl_modules_ref.objectives.toolkit.candidates import Encoded, links_of
+from torchrl_modules_ref.objectives.toolkit.encoding import Encoding, encoder_of
 from torchrl_modules_ref.objectives.toolkit.features import (
     feature_keys,
     method_owners,
@@ -31,11 +33,21 @@ from torchrl_modules_ref.objectives.toolkit.running import (
     run,
 )
 from torchrl_modules_ref.objectives.toolkit.states import Action, States
+from torchrl_modules_ref.objectives.toolkit.step import Step
+from torchrl_modules_ref.objectives.toolkit.stored import has_gradients
 from torchrl_modules_ref.objectives.toolkit.subsets import differ_only_in_weights, picked
 
 # One network, the members of an ensemble, or a function that builds a member.
 Networks: TypeAlias = nn.Module | Sequence[nn.Module] | Callable[[], nn.Module]
 Result = TypeVar("Result")
+
+
+class _EncodedStep(Step):
+    members: list[nn.Module]
+    encodings: list[Encoding]
+
+    def __init__(self, step: Step, members: list[nn.Module], encodings: list[Encoding]) -> None:
+        vars(self).update(vars(step), members=members, encodings=encodings)
 
 
 class NetworkView:
@@ -95,9 +107,13 @@ class NetworkView:
         given, key = self._given(states, action), self.key(states)
 
         def read(index: int, member: nn.Module, twin: Twin | None) -> Tensor:
-            return output(member, run(member, member, given, twin), key, given)
+            if not encodings:
+                return output(member, run(member, member, given, twin), key, given)
+            outputs = encodings[index].finish(member, given, twin, isinstance(self, Network))
+            return output(member, outputs, key, given)
 
-        return self._stacked(self._each(read, given, only))
+        encodings = self._encodings(states, action)
+        return self._stacked(self._each(read, given, only, refreshed=bool(encodings)))
 
     def outputs(self, states: States) -> States:
         """Returns the states with all that the network, or the first member, writes."""
@@ -179,14 +195,25 @@ class NetworkView:
         function: Callable[[int, nn.Module, Twin | None], Result],
         states: States,
         only: Sequence[int] | None = None,
+        refreshed: bool = False,
     ) -> list[Result]:
-        modules, twin = self.modules, self.twin
+        twin = self.twin
+        modules = (twin.refresh() if twin else self.members) if refreshed else self.modules
         chosen = range(len(modules)) if only is None else only
         if isinstance(twin, Target):
             for index in chosen:
                 twin.initialise(twin.sources[index], states.data)
         with torch.set_grad_enabled(self.learns and torch.is_grad_enabled()), self._in_trace():
             return [function(i, modules[i], twin or self._member(i)) for i in chosen]
+
+    def _encodings(self, states: States, action: Action | None) -> list[Encoding]:
+        if not isinstance(states, _EncodedStep) or states.members is not self.members:
+            return []
+        parts = () if action is None else states.parts_of(action)
+        fits = not isinstance(self.twin, Target) and all(k in states.action_keys for k in parts)
+        return (
+            states.encodings if fits and all(x.holds_for(states) for x in states.encodings) else []
+        )
 
     def _in_trace(self) -> contextlib.AbstractContextManager[None]:
         traced = is_traced() and isinstance(self.twin, Frozen)
@@ -288,6 +315,25 @@ class Network(NetworkView):
         super().__init__(self, Frozen(self.members, self.borrowed) if self.borrowed else None)
         self.frozen = NetworkView(self, Frozen(self.members, evaluates=frozen_eval))
         self.target = NetworkView(self, Target(self.members) if target else None, learns=False)
+
+    def encode(self, step: Step) -> Step:
+        """Returns the step with the critics' features, so that ``frozen`` need not compute them again.
+
+        No result changes. An encoder is the first modules of a sequence, up to one that reads the
+        action. It counts only as far as it is made of plain linear, convolutional, pooling and
+        activation layers and of norms without statistics, with no hooks. All else runs in every call.
+        """
+        if is_traced() or has_global_hooks() or torch.is_inference_mode_enabled():
+            return step
+        if len(links_of(self.members[0])) == 1 or has_gradients(step.data):
+            return step
+        done: dict[tuple[nn.Module, ...], Encoding] = {}  # the members may share a trunk
+
+        def encode(index: int, member: nn.Module, twin: Twin | None) -> Encoding:
+            encoder = tuple(encoder_of(member, step.action_keys))
+            return done.get(encoder) or done.setdefault(encoder, Encoding(encoder, step, twin))
+
+        return _EncodedStep(step, self.members, self._each(encode, step))
 
     @property
     def in_keys(self) -> list[Key]:

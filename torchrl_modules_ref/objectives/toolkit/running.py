@@ -14,6 +14,7 @@ from torchrl_modules_ref._core.compat.tracing import is_traced
 from torchrl_modules_ref._core.graphs import leaves
 from torchrl_modules_ref._core.keys import Key, next_key
 from torchrl_modules_ref._core.twins.base import Refused, Twin
+from torchrl_modules_ref.modules.policies.direct import called
 from torchrl_modules_ref.modules.recurrent.base import NO_INIT, RecurrentModule
 from torchrl_modules_ref.modules.recurrent.mode import set_recurrent_mode
 from torchrl_modules_ref.objectives.toolkit.states import States
@@ -75,7 +76,13 @@ def _call(
         elif isinstance(entry, Tensor | TensorDictBase):
             put(data, key, entry.clone())  # the first layer may work in place
     try:
-        return call(data) if twin is None else _watched(network, call, data, twin)
+        if (
+            twin is not None
+            and not is_traced()
+            and (id(network), call is network) not in twin.checked
+        ):
+            return _watched(network, call, data, twin)
+        return cast(Result, called(network, data)) if call is network else call(data)
     except (KeyError, TypeError, AttributeError) as error:
         # Some inputs are optional, so a missing one is a fault only once the network has failed.
         if not missing:
@@ -94,8 +101,6 @@ def _watched(
     network: nn.Module, call: Callable[[TensorDictBase], Result], data: TensorDictBase, twin: Twin
 ) -> Result:
     """Looks at the graph of a twin's first call, for live weights that it should not have read."""
-    if is_traced() or (kind := (id(network), call is network)) in twin.checked:
-        return call(data)
     if torch.is_inference_mode_enabled() or (twin.trains and not torch.is_grad_enabled()):
         return call(data)
     inputs = _tensors([data])
@@ -109,7 +114,7 @@ def _watched(
                 "weights. Make its layer an attribute of the network, or if it is not to learn, call "
                 "requires_grad_(False) on it."
             )
-    twin.checked.add(kind)
+    twin.checked.add((id(network), call is network))
     return result
 
 

@@ -66,7 +66,8 @@ class States:
 
     def with_entries(self, entries: TensorDictBase | Mapping[Key, Tensor]) -> "States":
         """Returns these states with some entries added or replaced."""
-        data = shallow(self.data)
+        flat = isinstance(entries, dict) and all(type(key) is str for key in entries)
+        data = shallow(self.data, nested=not flat)
         if isinstance(entries, dict):
             for key, entry in entries.items():
                 put(data, key, entry)
