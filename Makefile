@@ -2,16 +2,19 @@ PYTHON ?= python3
 DEVICE ?= cpu
 TOX := .venv/bin/tox
 
-.PHONY: bench docs env scores test test-site clean
+.PHONY: bench docs env scores test test-all test-slow test-site clean
 
-docs test test-site: $(TOX)
+docs test test-slow test-site: $(TOX)
 	JOB=$@ $(TOX) run $(TOXFLAGS)
+
+test-all: test test-slow
 
 env: $(TOX)
 	$(TOX) run --notest
 
 bench: $(TOX)
-	$(TOX) run -e bench -- --device $(DEVICE) --output docs/results/$(DEVICE).json \
+	$(TOX) run -e bench -- $(FAMILIES) --device $(DEVICE) \
+		--output docs/results/$(DEVICE)$(if $(FAMILIES),-$(firstword $(FAMILIES))).json \
 		$(if $(ONLY),--only "$(ONLY)" --update,--force)
 
 scores: $(TOX)

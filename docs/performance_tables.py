@@ -1,6 +1,7 @@
 """Turns the files of `make bench` into the tables of the Performance page."""
 
 import collections
+import dataclasses
 
 from torchrl_modules_ref.bench import format_rows
 from torchrl_modules_ref.bench.harness import documents, results
@@ -8,24 +9,39 @@ from torchrl_modules_ref.bench.reporting import report
 from torchrl_modules_ref.bench.workloads.families import FAMILIES
 
 
-def performance_tables(folder):
-    runs = {
-        file.stem: results.parse(documents.load(file)) for file in sorted(folder.glob("*.json"))
-    }
-    for name, run in runs.items():
+def newest_runs(folder):
+    """Returns the run of each machine, with only those families that no later run has measured."""
+    files = {file: results.parse(documents.load(file)) for file in sorted(folder.glob("*.json"))}
+    runs, seen = [], set()
+    for file, run in sorted(files.items(), key=lambda item: item[1].date, reverse=True):
         if not run.complete:
             raise ValueError(
-                f"The run in {name}.json was interrupted. Finish it, or restore the file."
+                f"The run in {file.name} was interrupted. Finish it, or restore the file."
             )
-    gpus = [run for run in runs.values() if "gpu" in run.hardware]
+        device = run.hardware.get("gpu", "cpu")
+        if rows := [row for row in run.rows if (device, row.family) not in seen]:
+            runs.insert(0, (file, dataclasses.replace(run, rows=rows)))
+        seen |= {(device, row.family) for row in rows}
+    return runs
+
+
+def on_the_cpu(runs):
+    """Joins the rows of the CPU's runs. Their ratios can be compared, and their times cannot."""
+    cpus = [run for _, run in runs if "gpu" not in run.hardware]
+    return dataclasses.replace(cpus[0], rows=[row for run in cpus for row in run.rows])
+
+
+def performance_tables(folder):
+    runs = newest_runs(folder)
+    cpu, gpus = on_the_cpu(runs), [run for _, run in runs if "gpu" in run.hardware]
+    origins = [f"- {_origin(run)} {{download}}`Data <results/{file.name}>`" for file, run in runs]
     tables = {
-        "machine": _origin(runs["cpu"]),
-        "gpu": " ".join(f"GPU: {_origin(run)}" for run in gpus) or "No GPU has been measured.",
-        "goals": report.goals_table(runs["cpu"], markdown=True),
+        "machines": "\n".join(origins) + ("" if gpus else "\n\nNo GPU has been measured."),
+        "goals": report.goals_table(cpu, markdown=True),
     }
     for family in FAMILIES:
         parts = []
-        for run in (runs["cpu"], *gpus):
+        for run in (cpu, *gpus):
             rows = report.families_of(run).get(family, [])
             title = f"{len(rows)} rows on {run.hardware.get('gpu', 'the CPU')}"
             table = format_rows(rows, markdown=True, costs=True)
@@ -39,4 +55,5 @@ def performance_tables(folder):
 def _origin(run):
     later = collections.Counter(row.commit[:7] for row in run.rows if row.commit)
     again = "".join(f", and {count} rows at `{commit}`" for commit, count in later.items())
-    return f"{report.describe(run)}. The run is at commit `{run.commit[:7]}`{again}."
+    families = ", ".join(f"`{family}`" for family in report.families_of(run))
+    return f"{families}: {report.describe(run)}, at commit `{run.commit[:7]}`{again}."

@@ -21,6 +21,6 @@ if not torch.cuda.is_available():
 plt.show()
 
 # %%
-# The gain comes from running a shared trunk once, and from calling the critics directly. So it is
-# greatest with ensembles and shared trunks. With separate networks and a large batch, as in PPO,
+# The gain comes from calling the networks directly, where TorchRL swaps their parameters in and out.
+# So it is greatest with ensembles and small batches. With a large batch, as in PPO,
 # both packages sit near the floor, and only smaller networks or a GPU will help.

@@ -97,8 +97,7 @@ def mean_return(policy, seed):
 
 for update in trange(1, args.steps + 1, unit="update"):
     batch = buffer.sample()
-    terms = loss(batch).update(cloning(batch))
-    sum(term for name, term in terms.items() if name.startswith("loss")).backward()
+    (loss.total(loss(batch)) + cloning.total(cloning(batch))).backward()
     optimizer.step()
     optimizer.zero_grad()
     schedule.step()

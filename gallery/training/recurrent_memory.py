@@ -101,8 +101,7 @@ def train(trunk):
             with torch.no_grad():
                 advantage(steps)
             for _ in range(4):
-                terms = loss(steps)
-                (terms["loss_objective"] + terms["loss_critic"] + terms["loss_entropy"]).backward()
+                loss.total(loss(steps)).backward()
                 torch.nn.utils.clip_grad_norm_(loss.parameters(), 1)
                 optimizer.step()
                 optimizer.zero_grad()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from torchrl_modules_ref.bench.harness import documents, results
+from docs.performance_tables import newest_runs, on_the_cpu
 from torchrl_modules_ref.bench.reporting import goals, report
 from torchrl_modules_ref.bench.workloads import families
 
@@ -21,7 +21,7 @@ HEADLINES = {
 
 @pytest.fixture(scope="module")
 def published():
-    return report.families_of(results.parse(documents.load(ROOT / "docs/results/cpu.json")))
+    return report.families_of(on_the_cpu(newest_runs(ROOT / "docs/results")))
 
 
 def test_every_row_that_a_cpu_can_run_was_timed(published):

@@ -45,7 +45,7 @@ def test_optimizers_that_cannot_be_grouped():
             group_optimizers(*given)
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_held_out_network_passes_the_gradient_to_its_input_only(compiled):
     def held(x):
         with hold_out_net(network):

@@ -45,7 +45,7 @@ class LossModule(ModuleWithCoefficients, TwinOwner, metaclass=Hooking):
 
     A subclass's ``forward`` and ``compute_target``, and its public methods named ``*_loss`` or
     ``loss_*``, run with exploration off and recurrent mode on, in the calling thread only. Each
-    definition is wrapped once. :doc:`/guides/losses` shows how to write a subclass.
+    definition is wrapped once. :doc:`/guides/custom_losses` shows how to write a subclass.
 
     Attributes:
         default_keys: The keys that :meth:`set_keys` can change, as the fields of a dataclass.

@@ -206,3 +206,9 @@ def test_bad_arguments(make, critic):
         make(value_network=nn.Linear(3, 1))
     with pytest.raises(ValueError, match="Set batch_size"):
         GAE(gamma=0.9, lmbda=0.9, value_network=critic)(random_steps())
+
+
+@pytest.mark.parametrize("name", ["advantage_key", "value_target_key", "value_key"])
+def test_keys_are_set_only_through_set_keys(name):
+    with pytest.raises(TypeError, match=name):
+        GAE(gamma=0.9, lmbda=0.9, value_network=None, **{name: "other"})

@@ -8,7 +8,7 @@ from torchrl_modules_ref.objectives.toolkit.calls import offer, snapshot, takes_
 from torchrl_modules_ref.objectives.toolkit.greedy import Greedy
 from torchrl_modules_ref.objectives.toolkit.keys import ReplayKeys, StepKeys
 from torchrl_modules_ref.objectives.toolkit.likelihoods import divergence, entropy, log_prob
-from torchrl_modules_ref.objectives.toolkit.network import Network, NetworkView
+from torchrl_modules_ref.objectives.toolkit.network import Network
 from torchrl_modules_ref.objectives.toolkit.network import Networks as Networks
 from torchrl_modules_ref.objectives.toolkit.shapes import aligned
 from torchrl_modules_ref.objectives.toolkit.states import Action as Action
@@ -16,6 +16,7 @@ from torchrl_modules_ref.objectives.toolkit.states import States
 from torchrl_modules_ref.objectives.toolkit.step import Part as Part
 from torchrl_modules_ref.objectives.toolkit.step import Step
 from torchrl_modules_ref.objectives.toolkit.uniform import UniformActions
+from torchrl_modules_ref.objectives.toolkit.view import NetworkView
 
 __all__ = [
     "Greedy",
