@@ -22,5 +22,5 @@ plt.show()
 
 # %%
 # The gain comes from calling the networks directly, where TorchRL swaps their parameters in and out.
-# So it is greatest with ensembles and small batches. With a large batch, as in PPO,
+# So it is greatest with ensembles of critics. With a large batch, as in PPO,
 # both packages sit near the floor, and only smaller networks or a GPU will help.

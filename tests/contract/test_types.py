@@ -29,9 +29,10 @@ def parts(loss: SACLoss, batch: TensorDictBase) -> Tensor:
 """
 
 
-def test_mypy_finds_each_planted_mistake_and_nothing_else(monkeypatch):
+def test_mypy_finds_each_planted_mistake_and_nothing_else(monkeypatch, tmp_path):
     monkeypatch.chdir(ROOT)
-    report, errors, _ = api.run(["-c", SOURCE])
-    found = {int(line) for line in re.findall(r"^<string>:(\d+): error", report, re.MULTILINE)}
+    (file := tmp_path / "planted.py").write_text(SOURCE, "utf-8")
+    report, errors, _ = api.run([str(file)])
+    found = {int(line) for line in re.findall(r"planted\.py:(\d+): error", report)}
     planted = {n for n, line in enumerate(SOURCE.splitlines(), 1) if line.endswith("# mistake")}
     assert found == planted, report + errors

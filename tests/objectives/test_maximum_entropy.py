@@ -16,7 +16,7 @@ from tests.objectives.networks import FixedNoise, Networks, continuous_steps
 from tests.parity.packages import OURS as p
 from tests.steps import assert_same, random_steps
 from torchrl_modules_ref.functional import quantile_huber_loss
-from torchrl_modules_ref.objectives.toolkit import network
+from torchrl_modules_ref.objectives.toolkit import view
 
 CASES = gathered()
 CONTINUOUS = {
@@ -326,7 +326,7 @@ def test_redq_in_a_graph_picks_the_same_targets(monkeypatch, kind, delayed, runs
     loss = p.REDQLoss(Networks(p).gaussian(), critics, num_qvalue_nets=4, delay_qvalue=delayed)
     steps, values, calls = continuous_steps(3), {}, []
     for in_graph in (False, True):
-        monkeypatch.setattr(network, "is_traced", lambda in_graph=in_graph: in_graph)
+        monkeypatch.setattr(view, "is_traced", lambda in_graph=in_graph: in_graph)
         torch.manual_seed(0), calls.clear()
         values[in_graph] = torch.stack([loss(steps)["next.state_value"] for _ in range(8)])
     assert_close(values[True], values[False])
