@@ -3,6 +3,7 @@
 import copy
 import math
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -407,3 +408,11 @@ def test_crossq_accumulates_gradients_over_two_calls():
     expected = gradients(first, loss)
     loss(steps.clone())  # moves the running statistics
     torch.testing.assert_close(gradients(first, loss), expected)
+
+
+def test_a_released_state_with_an_ensemble_and_a_shared_trunk_opens():
+    saved = torch.load(Path(__file__).parents[1] / "golden/sac_state_v1.pt", weights_only=True)
+    loss = CASES["SACLoss"].build(trunk=True)
+    loss.load_state_dict(saved["state"])
+    assert_close(loss.state_dict(), saved["state"], rtol=0, atol=0)
+    assert_close(loss(TensorDict(saved["steps"], [5])).to_dict(), saved["out"])
