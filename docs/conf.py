@@ -104,6 +104,12 @@ def skip_foreign_members(app, what, name, obj, skip, options):
     return True if not home.startswith(project) else None
 
 
+def source_of_a_type(app, module, name):
+    """Gives the toolkit's types no ``[source]`` link, which would lead to ``builtins`` or nowhere."""
+    is_type = name in ("Action", "Key", "Networks", "Part", "PPOOptions")
+    return f"{project}.objectives.toolkit" if is_type else None
+
+
 def close_up_examples(app, name, source):
     """Drops the blank line that tells doctest where a fenced example ends."""
     source[0] = re.sub(r"\n\n( *```\n)", r"\n\1", source[0])
@@ -112,6 +118,7 @@ def close_up_examples(app, name, source):
 def setup(app):
     app.connect("autodoc-process-signature", constructor_signature)
     app.connect("autodoc-skip-member", skip_foreign_members)
+    app.connect("viewcode-follow-imported", source_of_a_type)
     app.connect("source-read", close_up_examples)
     app.connect("source-read", learning.check_page)
     app.connect("doctree-resolved", fold_examples)

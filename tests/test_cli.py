@@ -9,7 +9,7 @@ import pytest
 
 from torchrl_modules_ref import cli
 from torchrl_modules_ref.envs.transforms import hash as hash_module
-from torchrl_modules_ref.functional import statistics
+from torchrl_modules_ref.functional import distances
 
 ROOT = Path(__file__).parents[1]
 
@@ -37,10 +37,10 @@ def test_verify_runs_from_the_wheel_outside_the_checkout(tmp_path):
 
 
 def test_verify_reports_a_wrong_answer(monkeypatch, capsys):
-    monkeypatch.setitem(statistics.DISTANCES, "l2", statistics.DISTANCES["l1"])
+    monkeypatch.setitem(distances.DISTANCES, "l2", distances.DISTANCES["l1"])
     assert cli.main(["verify", "distance_loss", "MLP"]) == 1
     out = capsys.readouterr().out
-    assert "FAILED torchrl_modules_ref.functional.statistics.distance_loss" in out
+    assert "FAILED torchrl_modules_ref.functional.distances.distance_loss" in out
     assert "1 passed, 1 failed, 0 skipped" in out
 
 

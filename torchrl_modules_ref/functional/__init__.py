@@ -7,6 +7,7 @@ from torchrl_modules_ref.functional.actor_critic import (
     soft_value,
     temperature_loss,
 )
+from torchrl_modules_ref.functional.distances import distance_loss
 from torchrl_modules_ref.functional.imitation import discriminator_loss, gradient_penalty
 from torchrl_modules_ref.functional.offline import (
     advantage_weighted_loss,
@@ -50,7 +51,6 @@ from torchrl_modules_ref.functional.returns import (
     vtrace_advantage_estimate,
 )
 from torchrl_modules_ref.functional.statistics import (
-    distance_loss,
     effective_sample_size,
     explained_variance,
     standardize,

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchrl_modules_ref._core.checks import check_same_shape
-from torchrl_modules_ref.functional.statistics import distance_loss
+from torchrl_modules_ref.functional.distances import distance_loss
 
 
 def policy_gradient_loss(log_pi: Tensor, advantage: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from torchrl_modules_ref._core.checks import check_same_shape
-from torchrl_modules_ref.functional.statistics import distance_loss
+from torchrl_modules_ref.functional.distances import distance_loss
 
 
 def action_value(q: Tensor, action: Tensor, one_hot: bool = False) -> Tensor:

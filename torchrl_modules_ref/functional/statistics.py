@@ -1,49 +1,9 @@
-"""Distances, means and other summaries of a batch."""
+"""Means and other summaries of a batch."""
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from torchrl_modules_ref._core.checks import check_choice, check_same_shape
-
-DISTANCES = {"l1": F.l1_loss, "l2": F.mse_loss, "smooth_l1": F.smooth_l1_loss}
-
-
-def distance_loss(v1: Tensor, v2: Tensor, loss_function: str, strict_shape: bool = True) -> Tensor:
-    r"""Computes a distance for each element.
-
-    With :math:`d = v_1 - v_2`:
-
-    .. math::
-
-        \ell_1 = |d|, \qquad \ell_2 = d^2, \qquad
-        \text{smooth } \ell_1 = \begin{cases} d^2 / 2 & |d| < 1 \\ |d| - 1/2 & |d| \ge 1 \end{cases}
-
-    Args:
-        v1: One tensor.
-        v2: The other.
-        loss_function: ``"l1"``, ``"l2"`` or ``"smooth_l1"``.
-        strict_shape: Whether to refuse different shapes. If not, they broadcast.
-
-    Examples:
-        >>> import torch
-        >>> from torchrl_modules_ref.functional import distance_loss
-        >>> prediction, target = torch.tensor([0.5, 4.0]), torch.tensor([1.0, 1.0])
-        >>> for name in ["l1", "l2", "smooth_l1"]:
-        ...     print(name, distance_loss(prediction, target, name).tolist())
-        l1 [0.5, 3.0]
-        l2 [0.25, 9.0]
-        smooth_l1 [0.125, 2.5]
-    """
-    check_choice("loss_function", loss_function, DISTANCES)
-    if strict_shape:
-        check_same_shape("v1", v1, "v2", v2)
-    else:
-        v1, v2 = torch.broadcast_tensors(v1, v2)
-    if v1.dtype != v2.dtype:
-        dtype = torch.promote_types(v1.dtype, v2.dtype)
-        v1, v2 = v1.to(dtype), v2.to(dtype)
-    return DISTANCES[loss_function](v1, v2, reduction="none")
+from torchrl_modules_ref._core.checks import check_same_shape
 
 
 def weighted_mean(x: Tensor, weight: Tensor | None = None) -> Tensor:

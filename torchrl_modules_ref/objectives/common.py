@@ -20,7 +20,7 @@ from torchrl_modules_ref._core.modes import ExplorationType, thread_modes
 from torchrl_modules_ref._core.twins.base import TwinOwner
 from torchrl_modules_ref._core.twins.copying import deep_copy
 from torchrl_modules_ref._core.twins.kinds import Target
-from torchrl_modules_ref.functional.statistics import DISTANCES
+from torchrl_modules_ref.functional.distances import DISTANCES
 from torchrl_modules_ref.objectives import _registry, _state
 from torchrl_modules_ref.objectives._hooks import Hooking, call_hooked, is_hooked_name
 from torchrl_modules_ref.objectives._unattended import TargetWatch
