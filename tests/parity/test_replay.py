@@ -5,7 +5,7 @@ import torch
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 
-from tests.parity.packages import BOTH
+from tests.parity.packages import BOTH, OURS
 from tests.steps import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore:total_frames")
@@ -43,7 +43,9 @@ def test_writes_and_an_ordered_pass(storage):
 def test_slices_of_one_episode(options):
     batches = []
     for p in BOTH:
-        sampler = p.SliceSampler(**options)
+        # TorchRL marks the ends of stacked slices only.
+        unmarked = {"slice_end_key": None} if p is OURS and "output_layout" not in options else {}
+        sampler = p.SliceSampler(**options, **unmarked)
         buffer = p.TensorDictReplayBuffer(storage=p.LazyTensorStorage(9), sampler=sampler)
         buffer.extend(episode(3))
         batches.append(buffer.sample(6))

@@ -12,8 +12,8 @@ from torch.distributions import Distribution
 
 from torchrl_modules_ref._core.checks import check_positive_int
 from torchrl_modules_ref._core.compat.entries import look_up
-from torchrl_modules_ref._core.compat.tracing import is_readable
-from torchrl_modules_ref._core.keys import Key, as_key, flat_keys, key_path, next_key
+from torchrl_modules_ref._core.compat.tracing import is_traced
+from torchrl_modules_ref._core.keys import Key, as_key, flat_keys, key_path
 from torchrl_modules_ref.functional import clipped_value_loss, distance_loss
 from torchrl_modules_ref.objectives.common import LossModule
 from torchrl_modules_ref.objectives.toolkit import Step, StepKeys, aligned, entropy, log_prob
@@ -168,6 +168,13 @@ class PolicyGradientLoss(LossModule):
         estimator, steps, value = self.value_estimator, step.data.copy(), None
         if not self.has_critic and estimator.value_network is None and keys.value not in steps:
             step.read(keys.advantage, "Add it, or give the loss a critic_network.")
+        flat = steps.ndim == 1 and not isinstance(estimator, TD0Estimator)
+        if flat and is_traced() and "time" not in steps.names:
+            raise ValueError(
+                f"{type(self).__name__} found no {keys.advantage!r}, and compiled code cannot see "
+                "whether these rows follow each other in time. Run the estimator first, on whole "
+                "trajectories, and shuffle afterwards. If they are in order, pass batch.unsqueeze(0)."
+            )
         usual = (
             type(estimator).forward is ValueEstimatorBase.forward and not estimator.skip_existing
         )
@@ -183,13 +190,6 @@ class PolicyGradientLoss(LossModule):
         else:
             with torch.no_grad():
                 steps = estimator(steps)
-        flat = steps.ndim == 1 and not isinstance(estimator, TD0Estimator)
-        if flat and not _is_in_order(step.data, self.network_keys, keys.done):
-            raise ValueError(
-                f"{type(self).__name__} found no {keys.advantage!r}, and the rows do not seem to "
-                "follow each other in time. Run the estimator first, on whole trajectories, and "
-                "shuffle afterwards. If the rows are in order, pass batch.unsqueeze(0)."
-            )
         return Step(self, steps), policy, value
 
     def _next_value(self, step: Step) -> Tensor:
@@ -273,21 +273,3 @@ def _in_order(coeffs: Mapping[Key, float], actions: Sequence[Key]) -> Sequence[f
     if len(given) != len(actions) or any(value is None for value in found):
         raise ValueError(f"entropy_coeff needs exactly {actions}, got {list(given)}.")
     return found
-
-
-def _is_in_order(steps: TensorDictBase, inputs: Sequence[Key], done: Key) -> bool:
-    """Whether a flat batch is a time series: most steps start where the one before them ended.
-
-    The name of the dimension survives a shuffle, so it decides only where values cannot be read.
-    """
-    ended = steps.get(next_key(done))
-    if not is_readable(ended):
-        return "time" in steps.names
-    count = len(steps)
-    goes_on = ~ended.reshape(count, -1).any(-1)[:-1]
-    for key in inputs:
-        now, later = steps.get(key, None), steps.get(next_key(key), None)
-        if now is not None and later is not None and key != "is_init":
-            follows = (now.reshape(count, -1)[1:] == later.reshape(count, -1)[:-1]).all(-1)
-            return bool(2 * (follows & goes_on).sum() >= goes_on.sum())
-    return True

@@ -1,27 +1,36 @@
 """N-step returns."""
 
+from functools import partial
+
 import torch
 from tensordict import TensorDictBase
 from tensordict.utils import expand_as_right
-from torch import Tensor, nn
+from torch import nn
 
 from torchrl_modules_ref._core.checks import check_positive_int, check_unit_interval, require
+from torchrl_modules_ref._core.compat.entries import look_up
+from torchrl_modules_ref._core.keys import Key, as_key, key_path
+from torchrl_modules_ref._core.timeline import DONE, Timeline, terminations, time_dim
 
 
 class MultiStep(nn.Module):
-    r"""Makes each step reach up to :math:`n` steps ahead. Use it as a collector's ``postproc``.
+    r"""Makes each step reach up to :math:`n` steps ahead, in a collector or a buffer.
 
     .. math:: R_t = \sum_{k=0}^{m-1} \gamma^k r_{t+k}
 
-    Here :math:`m \le n` stops at the end of the episode, the trajectory or the batch. A loss then
+    Here :math:`m \le n` stops where :ref:`the next row does not follow <rows-in-order>`. A loss then
     bootstraps with :math:`\gamma^m` from the state :math:`m` steps later, unless that is terminal.
+
+    As a collector's ``postproc``, it looks to the end of the batch. As a buffer's ``transform``, it
+    gets the stored steps that follow each drawn one, or with a slice sampler, the slices.
 
     Args:
         gamma: The discount, which should be the loss's.
         n_steps: :math:`n`. With 1, the rewards and observations stay as they are.
 
     Keys:
-        Time is the last batch dimension. Returns a shallow copy in which ``("next", "reward")`` is
+        Time is the batch dimension named ``"time"``, or the last.
+        Returns a shallow copy in which ``("next", "reward")`` is
         :math:`R_t`, and the rest of ``"next"`` is that of step :math:`t + m - 1`. Only ``"done"`` and
         ``"truncated"`` stay, to tell the episodes apart. It adds ``("next", "original_reward")``, and
         as ``[*batch]``, ``"steps_to_next_obs"`` (:math:`m`), ``"gamma"`` (:math:`\gamma^m`) and
@@ -45,21 +54,24 @@ class MultiStep(nn.Module):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Returns the steps with their n-step rewards and next states."""
-        if not tensordict.ndim:
-            raise ValueError("MultiStep needs steps in order. Set batch_size to [*batch, time].")
         if "steps_to_next_obs" in tensordict:
             raise ValueError("These steps have been through MultiStep already.")
-        ends, later = _ends(tensordict, self).flatten(), tensordict.get("next").reshape(-1)
-        if "terminated" not in later:
-            later["terminated"] = later["done"] & ~later.get("truncated", torch.tensor(False))
+        dim = time_dim(tensordict, self)
+        done = require(tensordict, DONE, self, "It tells the episodes apart.")
+        ends = done.reshape(*tensordict.shape, done.shape[tensordict.ndim :].numel()).any(-1)
+        ends = (ends | Timeline(tensordict, dim, ends.device).checked(self).ends).flatten()
+        later, stride = tensordict.get("next").reshape(-1), tensordict.shape[dim + 1 :].numel()
+        for key in [key for key in later.keys(True, True) if _name(key) == "done"]:
+            terminated = _beside(key, "terminated")
+            later.set(terminated, terminations(partial(look_up, later), key, terminated))
         rewards = [key for key in later.keys(True, True) if _name(key) == "reward"]
         if not rewards:
             require(tensordict, ("next", "reward"), self, "Add it.")
         totals = {key: later.get(key) * 1.0 for key in rewards}
         last = first = torch.arange(len(ends), device=ends.device)
-        for k in range(1, min(self.n_steps, tensordict.shape[-1])):
+        for k in range(1, min(self.n_steps, tensordict.shape[dim])):
             goes_on = ~ends[last]
-            last = last + goes_on
+            last = last + stride * goes_on
             for key, total in totals.items():
                 more = total + self.gamma**k * later.get(key)[last]
                 totals[key] = torch.where(expand_as_right(goes_on, total), more, total)
@@ -68,24 +80,16 @@ class MultiStep(nn.Module):
             if _name(key) in ("done", "truncated"):
                 out.set(key, later.get(key))
             elif key in totals:
-                original = "original_reward" if key == "reward" else (*key[:-1], "original_reward")
-                out.set(key, totals[key]).set(original, later.get(key))
-        steps = (last - first + 1).view(tensordict.shape)
+                out.set(key, totals[key]).set(_beside(key, "original_reward"), later.get(key))
+        steps = ((last - first) // max(stride, 1) + 1).view(tensordict.shape)
         discount = (self.gamma ** steps.double()).to(totals[rewards[0]].dtype)
         extra = {"steps_to_next_obs": steps, "gamma": discount, "nonterminal": steps > 1}
         return tensordict.exclude("next").update(extra).set("next", out.reshape(tensordict.shape))
 
 
-def _name(key: str | tuple[str, ...]) -> str:
-    return key if isinstance(key, str) else key[-1]
+def _name(key: Key) -> str:
+    return key_path(key)[-1]
 
 
-def _ends(steps: TensorDictBase, reader: object) -> Tensor:
-    """Whether each step is the last that an earlier one may reach."""
-    done = require(steps, ("next", "done"), reader, "It tells the episodes apart.")
-    ends = done.reshape(*steps.shape, done.shape[steps.ndim :].numel()).any(-1)
-    ends[..., -1:] = True
-    for key in (("collector", "traj_ids"), ("collector", "mask")):
-        if (marks := steps.get(key, None)) is not None:
-            ends[..., :-1] |= marks[..., 1:] != marks[..., :-1]
-    return ends
+def _beside(key: Key, name: str) -> Key:
+    return as_key((*key_path(key)[:-1], name))

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from torchrl_modules_ref._core.checks import check_choice, check_positive_int
 from torchrl_modules_ref._core.keys import as_key, as_keys, key_path
+from torchrl_modules_ref._core.timeline import MASK, SLICE_END, terminations
 from torchrl_modules_ref.data.replay.samplers import Deck, Draw, Sampler, size_of
 from torchrl_modules_ref.data.replay.storage import Storage
 from torchrl_modules_ref.data.replay.trajectories import Boundaries, Trajectories
 
-MASK = ("collector", "mask")
 # For how many slice lengths the trajectories are remembered.
 REMEMBERED = 4
 
@@ -24,8 +24,8 @@ class SliceSampler(Sampler):
     """Draws a trajectory uniformly, and then a slice of it uniformly.
 
     A slice never crosses the end of an episode, or the place where new steps meet the oldest. By
-    default a trajectory ends at ``("next", "done")``, and wherever ``("collector", "traj_ids")`` or
-    ``"episode"`` changes. Any of the five arguments below replaces those defaults.
+    default a trajectory ends wherever :ref:`a row does not follow <rows-in-order>` the one before.
+    Any of the five arguments from ``end_key`` to ``trajectories`` replaces that rule.
 
     Args:
         num_slices: How many slices make a batch.
@@ -41,8 +41,8 @@ class SliceSampler(Sampler):
         strict_length: Whether to pass over trajectories that are too short, or else take them whole.
         pad_output: Whether to fill a short slice up by repeating its last step.
         output_layout: ``"flat"`` joins the slices. ``"batch_time"`` stacks them, pads them, and
-            marks their ends with ``slice_end_key`` in place of ``truncated_key``.
-        slice_end_key: That mark.
+            leaves ``truncated_key`` alone.
+        slice_end_key: The mark of each slice's last step, or ``None``.
         time_dim_name: The name of the stacked slices' second dimension.
         compile: A speed hint without effect.
         span: By how many steps a slice may overhang its trajectory, on both sides or as a pair. It
@@ -50,8 +50,8 @@ class SliceSampler(Sampler):
         use_gpu: A speed hint without effect.
 
     Keys:
-        A :class:`TensorDictReplayBuffer` writes the flags (``[*batch, 1]``) into the sample, and where
-        slices may be padded, ``("collector", "mask")`` (``[*batch]``). Others return them as ``info``.
+        A buffer writes the flags (``[*batch, 1]``) into a sample of tensordicts, and where slices may
+        be padded, ``("collector", "mask")`` (``[*batch]``). They are in the sample's ``info`` too.
 
     Examples:
         Only one trajectory has three steps.
@@ -82,7 +82,7 @@ class SliceSampler(Sampler):
         strict_length: bool = True,
         pad_output: bool = False,
         output_layout: str = "flat",
-        slice_end_key: NestedKey | None = ("collector", "slice_end"),
+        slice_end_key: NestedKey | None = SLICE_END,
         time_dim_name: str | None = "time",
         compile: bool | dict[str, Any] = False,
         span: bool | int | tuple[bool | int, bool | int] = False,
@@ -148,7 +148,9 @@ class SliceSampler(Sampler):
             _, starts, stops = every.at(np.arange(len(every)))
             raise RuntimeError(
                 f"A slice has {length} steps, but the longest stored trajectory has "
-                f"{(stops - starts).max()}. Ask for shorter slices, or pass strict_length=False."
+                f"{(stops - starts).max()}. Ask for shorter slices, or pass strict_length=False. If "
+                "the items have no trajectory ids, and a step's next observation is not the following "
+                "step's, name what ends a trajectory with end_key."
             )
         return known
 
@@ -169,9 +171,9 @@ class SliceSampler(Sampler):
             parts = tuple(x.ravel() if self.pad_output else x[parts[1]] for x in parts)  # type: ignore[assignment]
         index, real, last, first = map(torch.from_numpy, parts)
         info: dict[NestedKey, Tensor] = {}
-        if stacks and self.slice_end_key:
+        if self.slice_end_key:
             info[self.slice_end_key] = last.unsqueeze(-1)
-        elif not stacks and self.truncated_key:
+        if not stacks and self.truncated_key:
             info |= _cut(storage, self.truncated_key, index, last)
         if self.init_key and (stored := storage._entry(self.init_key, index)) is not None:
             info[self.init_key] = _raised(stored, first)
@@ -188,11 +190,11 @@ def _raised(flags: Tensor, where: Tensor) -> Tensor:
 def _cut(storage: Storage, key: NestedKey, slots: Tensor, last: Tensor) -> dict[NestedKey, Tensor]:
     """Returns the flags with each slice's end as a truncation, through which a loss bootstraps."""
     keys = [key, *(as_key((*key_path(key)[:-1], name)) for name in ("done", "terminated"))]
-    truncated, done, terminated = stored = [storage._entry(key, slots) for key in keys]
-    never = torch.zeros_like(next((x for x in stored if x is not None), last.unsqueeze(-1)))
-    truncated = never if truncated is None else truncated
-    if terminated is None:
-        terminated = never if done is None else done.masked_fill(truncated.bool(), False)
+    stored = {key: storage._entry(key, slots) for key in keys}
+    never = torch.zeros_like(next((x for x in stored.values() if x is not None), last[..., None]))
+    truncated, done = never if stored[key] is None else stored[key], stored[keys[1]]
+    terminated = terminations(lambda k: stored.get(k, truncated), keys[1], keys[2])
+    terminated = never if terminated is None else terminated
     done = truncated | terminated if done is None else done
     return dict(zip(keys, (_raised(truncated, last), _raised(done, last), terminated), strict=True))
 

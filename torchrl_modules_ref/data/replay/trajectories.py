@@ -5,64 +5,89 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import NestedKey
+from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 
+from torchrl_modules_ref._core import timeline
 from torchrl_modules_ref._core.compat.entries import objects
-from torchrl_modules_ref._core.trees import object_array
+from torchrl_modules_ref._core.keys import Key
 from torchrl_modules_ref.data.replay.storage import Storage
-
-DEFAULT_ENDS: list[NestedKey] = [("next", "done")]
-DEFAULT_IDS: list[NestedKey] = [("collector", "traj_ids"), "episode"]
 
 
 class Boundaries:
-    """Tells where a trajectory begins: after a flag, or where an id changes."""
+    """Tells where a trajectory begins: by what the user chose, or else by all that the items hold."""
 
     def __init__(
-        self, ends: Sequence[NestedKey | Tensor], ids: Sequence[NestedKey | Tensor]
+        self, ends: Sequence[NestedKey | Tensor] = (), ids: Sequence[NestedKey | Tensor] = ()
     ) -> None:
         """Each source is a key, or a tensor in the storage's shape."""
-        self.are_chosen = bool(ends or ids)
-        self.ends, self.ids = (ends, ids) if self.are_chosen else (DEFAULT_ENDS, DEFAULT_IDS)
+        self.ends, self.ids, self.are_chosen = ends, ids, bool(ends or ids)
+        self._observations: tuple[int, list[Key]] = (-1, [])  # and the storage's edits then
 
     def begins(self, storage: Storage, times: np.ndarray, lanes: np.ndarray) -> np.ndarray:
         """Whether each step is cut off from the one before. The ring's two ends always are."""
         oldest, rows, width = storage._oldest, storage._rows, storage._width
         result = (times <= oldest) | (times >= storage._clock)
-        now, before = (
-            (np.clip(t, oldest, storage._clock - 1) % rows * width + lanes).ravel()
-            for t in (times, times - 1)
-        )
-        found = [self._read(storage, source, before) for source in self.ends]
-        for source in self.ids:
-            if (ids := self._read(storage, source, now)) is not None:
-                found.append(ids != self._read(storage, source, before))
-        if not (cuts := [x for x in found if x is not None]):
-            raise KeyError(
-                f"To find the trajectories, the items need one of {[*self.ends, *self.ids]}. Store "
-                "one, or pass end_key, traj_key, ends or trajectories."
+        pairs = [
+            torch.from_numpy(
+                (np.clip(t, oldest, storage._clock - 1) % rows * width + lanes).ravel()
             )
+            for t in (times - 1, times)
+        ]
+        codes: dict[object, int] = {}
+
+        def read(source: Any, later: int) -> Tensor | None:
+            return self._read(storage, source, pairs[later], codes)
+
+        ends = [read(source, 0) for source in (self.ends if self.are_chosen else [timeline.DONE])]
+        cuts = [x.bool().any(-1) for x in ends if x is not None]
+        if self.are_chosen:
+            cuts += timeline.changed(read, self.ids)  # type: ignore[arg-type]
+        else:
+            cuts += timeline.announced(read)
+            cuts += timeline.changed(read) or self._mismatched(storage, read)
+        if not cuts:
+            raise KeyError(
+                f"To find the trajectories, the items need one of {[timeline.DONE, *timeline.IDS]}. "
+                "Store one, or pass end_key, traj_key, ends or trajectories."
+            )
+        shape = np.broadcast_shapes(times.shape, lanes.shape)
         for cut in cuts:
-            result = result | cut.any(1).reshape(np.broadcast_shapes(times.shape, lanes.shape))
+            result = result | cut.numpy(force=True).reshape(shape)
         return result
 
-    def _read(self, storage: Storage, source: Any, slots: np.ndarray) -> Any:
+    def _mismatched(self, storage: Storage, read: timeline.Reader) -> list[Tensor]:
+        if self._observations[0] != storage._edits:
+            later = storage._entry("next", torch.zeros(1, dtype=torch.long))
+            later = TensorDict(later) if isinstance(later, dict) else later
+            keys = later.keys(True, True) if isinstance(later, TensorDictBase) else ()
+            self._observations = storage._edits, timeline.observations_among(keys)
+        cuts = timeline.mismatched(read, self._observations[1])
+        # After MultiStep, a step that looks further ahead had a successor when it was written.
+        far = read("nonterminal", 0) if cuts else None
+        return cuts if far is None else [cut & ~far.any(-1) for cut in cuts]
+
+    def _read(
+        self, storage: Storage, source: Any, slots: Tensor, codes: dict[object, int]
+    ) -> Tensor | None:
         if isinstance(source, Tensor):
             if source.numel() < len(storage):
                 raise ValueError(
                     f"ends or trajectories has {source.numel()} elements, for {len(storage)} items."
                 )
             values: Any = source.flatten()[slots]
-        elif (values := storage._entry(source, torch.from_numpy(slots))) is None:
+        elif (values := storage._entry(source, slots)) is None:
             if self.are_chosen:
                 raise KeyError(f"The sampler needs the key {source!r}, which the items lack.")
             return None
-        if not isinstance(values, Tensor):
-            values = objects(values) if is_non_tensor(values) else values
-            return object_array(values, (len(slots), -1))
-        return values.numpy(force=True).reshape(len(slots), -1)
+        if isinstance(values, np.ndarray) and values.dtype.kind in "biuf":
+            values = torch.from_numpy(values)
+        elif not isinstance(values, Tensor):
+            if not self.are_chosen and source not in timeline.IDS:
+                return None
+            values = timeline.numbered(objects(values) if is_non_tensor(values) else values, codes)
+        return values.reshape(len(slots), -1)
 
 
 class Trajectories:

@@ -5,12 +5,14 @@ from tensordict.utils import expand_as_right
 from torch import Tensor
 
 from torchrl_modules_ref._core.checks import check_unit_interval
+from torchrl_modules_ref._core.compat.tracing import is_readable
 from torchrl_modules_ref._core.keys import as_key
 from torchrl_modules_ref._core.recurrence.forms import solve
 from torchrl_modules_ref._core.recurrence.inputs import as_coefficient, as_values
+from torchrl_modules_ref._core.timeline import MASK
 from torchrl_modules_ref.data import Composite
 from torchrl_modules_ref.envs.transform import KeyList, Masks, Transform
-from torchrl_modules_ref.envs.transforms.time_axis import episode_ends, time_dim
+from torchrl_modules_ref.envs.transforms.time_axis import done_flags, episode_ends, time_dim
 
 
 class Reward2GoTransform(Transform):
@@ -18,8 +20,9 @@ class Reward2GoTransform(Transform):
 
     .. math:: R_t = r_t + \gamma R_{t+1}
 
-    That needs whole episodes, which a replay buffer sees as it stores them, through the inverse.
-    Samples pass through unchanged. An environment cannot know the future, and refuses it.
+    A replay buffer applies the inverse to what it stores, and samples pass through unchanged. An
+    episode whose end is not among the steps is refused, as its sums are not known yet. So is use in
+    an environment.
 
     Args:
         gamma: The discount, in [0, 1].
@@ -52,6 +55,16 @@ class Reward2GoTransform(Transform):
 
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
         dim, ends = time_dim(tensordict, self), episode_ends(tensordict, self, self.done_key)
+        unfinished = ends & ~done_flags(tensordict, self, self.done_key)
+        if (real := tensordict.get(MASK, None)) is not None:
+            unfinished = unfinished & real.bool().reshape(ends.shape)
+        if is_readable(unfinished) and unfinished.any():
+            raise ValueError(
+                f"Reward2GoTransform got {int(unfinished.sum())} episodes that stop before their "
+                "end, so their rewards to go are unknown. Give it whole episodes. To count the cut as "
+                f"the end, set {self.done_key!r} there, as set_truncated=True does in a rollout or a "
+                "collector."
+            )
 
         def to_go(value: Tensor) -> Tensor:
             (reward,) = as_values(value)

@@ -6,31 +6,32 @@ from torch import Tensor
 
 from torchrl_modules_ref._core.checks import require
 from torchrl_modules_ref._core.keys import key_path, next_key
+from torchrl_modules_ref._core.timeline import Timeline, time_dim
+
+__all__ = ["ages", "done_flags", "episode_ends", "time_dim"]
 
 
-def time_dim(tensordict: TensorDictBase, reader: object) -> int:
-    """Returns the batch dimension named ``"time"``, or else the last."""
-    if not tensordict.ndim:
-        raise ValueError(
-            f"Outside an environment, {type(reader).__name__} needs steps in order along a batch "
-            "dimension. Set batch_size to [*batch, time]."
-        )
-    names = tensordict.names
-    return names.index("time") if "time" in names else tensordict.ndim - 1
+def done_flags(tensordict: TensorDictBase, reader: object, key: NestedKey) -> Tensor:
+    """Returns, in the batch shape, whether a flag under ``"next"`` is set."""
+    done = require(tensordict, _under_next(key), reader, "It tells the episodes apart.")
+    return done.flatten(tensordict.ndim).any(-1) if done.ndim > tensordict.ndim else done
 
 
 def episode_ends(
     tensordict: TensorDictBase, reader: object, key: NestedKey = "done", needed: bool = True
 ) -> Tensor:
-    """Returns, in the batch shape, whether each step is the last of its episode."""
-    key = key if key_path(key)[0] == "next" else next_key(key)
-    done = tensordict.get(key, None)
-    if done is None:
-        if needed:
-            require(tensordict, key, reader, "It tells the episodes apart.")
+    """Returns, in the batch shape, whether each step is the last of its episode that is here."""
+    dim, key = time_dim(tensordict, reader), _under_next(key)
+    if needed or tensordict.get(key, None) is not None:
+        done = done_flags(tensordict, reader, key)
+    else:
         leaf = next(x for x in tensordict.values(True, True) if isinstance(x, Tensor))
-        return torch.zeros(tensordict.shape, dtype=torch.bool, device=leaf.device)
-    return done.flatten(tensordict.ndim).any(-1) if done.ndim > tensordict.ndim else done
+        done = torch.zeros((), dtype=torch.bool, device=leaf.device)
+    return done | Timeline(tensordict, dim, done.device, key).checked(reader).ends
+
+
+def _under_next(key: NestedKey) -> NestedKey:
+    return key if key_path(key)[0] == "next" else next_key(key)
 
 
 def ages(ends: Tensor, dim: int) -> Tensor:

@@ -17,6 +17,7 @@ from torchrl_modules_ref._core.compat.tracing import is_readable
 from torchrl_modules_ref._core.dispatching import dispatched
 from torchrl_modules_ref._core.keys import as_key, as_keys, next_key
 from torchrl_modules_ref._core.modes import thread_modes
+from torchrl_modules_ref._core.timeline import DONE, IN_ORDER, INDEX, SLICE_END, Timeline, positions
 from torchrl_modules_ref.data import Unbounded
 from torchrl_modules_ref.envs import TensorDictPrimer
 from torchrl_modules_ref.modules.recurrent.cells import check_width
@@ -170,24 +171,34 @@ class RecurrentModule(TensorDictModuleBase):
             return y.reshape(-1, *y.shape[last:])
 
         # A slice sampler sets is_init at the start of each slice, where the stored state counts.
-        sampled = look_up(tensordict, "index") is not None
-        given = [
-            in_rows(part) for part in self._stored(tensordict, x, None if sampled else is_init)
-        ]
-        starts, done = in_rows(is_init), look_up(tensordict, ("next", "done"))
-        ends = torch.zeros_like(starts)
-        if done is not None and done.shape == (*tensordict.shape, 1):
-            ends = in_rows(_per_step(("next", "done"), done, x))
-        starts = starts | torch.cat([torch.ones_like(starts[:, :1]), ends[:, :-1]], 1)
+        sampled = any(look_up(tensordict, key) is not None for key in (INDEX, SLICE_END))
+        stored = self._stored(tensordict, x, None if sampled else is_init)
+        starts = is_init | self._starts(tensordict, x, time)
         unroll = segmented if fused else looped
         output, state = self._network._through_layers(
-            in_rows(x), given, partial(unroll, starts=starts)
+            in_rows(x), list(map(in_rows, stored)), partial(unroll, starts=in_rows(starts))
         )
         batch = x.movedim(time, last).shape[:-1]
         output, *state = (
             y.view(*batch, *y.shape[2:]).movedim(last, time) for y in (output, *state)
         )
+        # Each step's stored state stays that which the step before left, and so tells their order.
+        for key, given, left in zip(self._state_keys, stored, state, strict=True):
+            if look_up(tensordict, key) is not None:
+                began = torch.where(starts.unsqueeze(-1), given, left.detach().roll(1, time))
+                put(tensordict, key, began.to(given.dtype))
         return output, state
+
+    def _starts(self, tensordict: TensorDictBase, x: Tensor, time: int) -> Tensor:
+        """Returns which steps do not follow the row before, and so begin from their stored state."""
+        if not tensordict.ndim:
+            return (positions(x, time) == 0).expand(*x.shape[:-1], 1)
+        timeline = Timeline(tensordict, time, x.device, memories=self._state_keys)
+        resumes = all(look_up(tensordict, key) is not None for key in self._state_keys)
+        if timeline.is_out_of_order(resumes):
+            store = f"Store {self._state_keys} with each step, as a collector does. Or else: "
+            timeline.refuse(self, IN_ORDER if resumes else store + IN_ORDER)
+        return _per_step(DONE, timeline.ends.roll(1, time).unsqueeze(-1), x)
 
 
 def _keys(

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchrl_modules_ref._core.checks import require
 from torchrl_modules_ref._core.keys import next_key
+from torchrl_modules_ref._core.timeline import Timeline
 
 
 class RSSMRollout(TensorDictModuleBase):
@@ -21,8 +22,9 @@ class RSSMRollout(TensorDictModuleBase):
         s_{t+1} \sim \operatorname{posterior}(h_{t+1}, e_{t+1})
 
     An entry that the two read at the root and write under ``"next"`` is carried to the next step.
-    It starts from its stored value at the first step, and from zero wherever an episode starts:
-    where ``"is_init"`` holds, or ``("next", "done")`` held a step earlier.
+    It starts from zero wherever an episode starts: where ``"is_init"`` holds, or ``("next", "done")``
+    held a step earlier. At any other step that :ref:`does not follow <rows-in-order>` the row before,
+    it starts from its stored value. Shuffled steps are refused.
 
     Args:
         rssm_prior: A tensordict module around an :class:`RSSMPrior`.
@@ -98,10 +100,16 @@ class RSSMRollout(TensorDictModuleBase):
         if self.compile_step:  # torch keeps the graphs, and the module stays easy to copy
             run = torch.compile(run, backend=self.compile_backend, mode=self.compile_mode)
         starts = _episode_starts(tensordict, dim)
+        device = tensordict.get(self._carried[0]).device
+        timeline = Timeline(tensordict, dim, device, outputs=self._written + self._carried)
+        resumes = timeline.checked(self).ends.roll(1, dim)
         steps: list[TensorDictBase] = []
         for t, step in enumerate(tensordict.select(*self.in_keys).unbind(dim)):
             for key in self._carried:
-                value = steps[-1].get(next_key(key)) if t else step.get(key)
+                value = step.get(key)
+                if t:
+                    stored = expand_as_right(resumes.select(dim, t), value)
+                    value = torch.where(stored, value, steps[-1].get(next_key(key)))
                 if starts is not None:
                     value = value.masked_fill(expand_as_right(starts.select(dim, t), value), 0)
                 step.set(key, value)

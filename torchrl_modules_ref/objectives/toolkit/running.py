@@ -8,7 +8,6 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from torchrl_modules_ref._core.checks import require
 from torchrl_modules_ref._core.compat.entries import leaf_keys, look_up, put, shallow
 from torchrl_modules_ref._core.compat.tracing import is_traced
 from torchrl_modules_ref._core.graphs import leaves
@@ -17,6 +16,7 @@ from torchrl_modules_ref._core.twins.base import Refused, Twin
 from torchrl_modules_ref.modules.policies.direct import called
 from torchrl_modules_ref.modules.recurrent.base import NO_INIT, RecurrentModule
 from torchrl_modules_ref.modules.recurrent.mode import set_recurrent_mode
+from torchrl_modules_ref.objectives.toolkit.memory import memory_after
 from torchrl_modules_ref.objectives.toolkit.states import States
 
 Result = TypeVar("Result")
@@ -54,8 +54,7 @@ def run(
     if before is None or not keys:
         return _call(network, call, states, twin)
     replayed = _call(network, network, States(before, states.keys, states.reader), twin)
-    fix = "Keep it among the network's out_keys."
-    memory = {key: require(replayed, later, states.reader, fix) for key, later in keys}
+    memory = memory_after(before, replayed, keys, states.reader)
     states = states.with_entries(memory | {"is_init": torch.zeros_like(before.get("is_init"))})
     with set_recurrent_mode(False):
         return _call(network, call, states, twin)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TypeAlias
 
 import torch
@@ -12,6 +13,7 @@ from torchrl_modules_ref._core.checks import require
 from torchrl_modules_ref._core.compat.entries import look_up, put, shallow
 from torchrl_modules_ref._core.compat.tracing import is_readable
 from torchrl_modules_ref._core.keys import Key, flat_keys
+from torchrl_modules_ref._core.timeline import terminations
 from torchrl_modules_ref.objectives.toolkit.keys import key_for
 
 # An action in several parts has an entry for each, under the key that the networks know it by.
@@ -93,13 +95,17 @@ def following(steps: States, inputs: Sequence[Key]) -> States:
     states and gradients.
     """
     data = shallow(steps.read("next", "Store what follows each step under it."))
-    terminated = look_up(data, key_for(steps.keys, "terminated"))
-    terminated = look_up(data, key_for(steps.keys, "done")) if terminated is None else terminated
+    terminated = terminated_among(data, steps.keys)
     if terminated is not None and terminated.dtype == torch.bool:  # else the estimator explains
         ended = terminated.flatten(data.ndim).any(-1) if terminated.ndim > data.ndim else terminated
         for key in inputs:
             _clean(data, key, ended)
     return States(data, steps.keys, steps.reader, steps.data)
+
+
+def terminated_among(later: TensorDictBase, keys: object) -> Tensor | None:
+    """Returns whether each of these next states is worth 0, or ``None`` if there are no flags."""
+    return terminations(partial(look_up, later), key_for(keys, "done"), key_for(keys, "terminated"))
 
 
 def _clean(data: TensorDictBase, key: Key, ended: Tensor) -> None:

@@ -9,15 +9,16 @@ from torch import Tensor
 from torchrl_modules_ref._core.checks import check_same_shape
 from torchrl_modules_ref._core.compat.entries import look_up, shallow, store
 from torchrl_modules_ref._core.keys import Key, next_key
+from torchrl_modules_ref._core.timeline import MASK
 from torchrl_modules_ref.functional import weighted_mean
 from torchrl_modules_ref.objectives.toolkit.keys import key_for
 from torchrl_modules_ref.objectives.toolkit.shapes import aligned
-from torchrl_modules_ref.objectives.toolkit.states import States, following
+from torchrl_modules_ref.objectives.toolkit.states import States, following, terminated_among
 from torchrl_modules_ref.objectives.toolkit.stored import as_data, has_gradients
 
 # What a part of a loss returns: its term, and metrics without a gradient.
 Part: TypeAlias = tuple[Tensor, dict[str, Tensor]]
-PADDING_MASKS: tuple[Key, ...] = (("collector", "mask"), "shifted_valid")
+PADDING_MASKS: tuple[Key, ...] = (MASK, "shifted_valid")
 
 
 class Estimator(Protocol):
@@ -102,11 +103,10 @@ class Step(States):
 
     @property
     def terminated(self) -> Tensor | None:
-        """Whether the next state is worth 0: ``"terminated"``, or else ``"done"``, or else ``None``."""
-        for role in ("terminated", "done"):
-            if (flag := look_up(self.data, next_key(key_for(self.keys, role)))) is not None:
-                return flag.squeeze(-1) if flag.ndim > self.data.ndim else flag
-        return None
+        """Whether the next state is worth 0: terminated, or else done and not truncated, or ``None``."""
+        later = look_up(self.data, "next")
+        flag = None if later is None else terminated_among(later, self.keys)
+        return flag.squeeze(-1) if flag is not None and flag.ndim > self.data.ndim else flag
 
     def td_target(self, next_value: Tensor, atoms: bool = False) -> Tensor:
         r"""Returns :math:`r + \gamma V(s')`, or the loss's other estimate, without a gradient.

@@ -1,11 +1,13 @@
 """The base class of the value estimators."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import skip_existing as skipping_existing
+from tensordict.utils import expand_as_right
 from torch import Tensor, nn
 
 from torchrl_modules_ref._core.checks import (
@@ -16,14 +18,18 @@ from torchrl_modules_ref._core.checks import (
 )
 from torchrl_modules_ref._core.coefficients import ModuleWithCoefficients
 from torchrl_modules_ref._core.compat.entries import look_up
+from torchrl_modules_ref._core.compat.tracing import is_readable
 from torchrl_modules_ref._core.keys import Key, as_key, next_key, renamed
 from torchrl_modules_ref._core.modes import replaying
 from torchrl_modules_ref._core.recurrence.inputs import as_flag
+from torchrl_modules_ref._core.timeline import IN_ORDER, MASK, Timeline, looks_ahead, terminations
 from torchrl_modules_ref.functional import standardize
 from torchrl_modules_ref.objectives.toolkit import States, StepKeys, aligned, takes_tensors
 from torchrl_modules_ref.objectives.toolkit.running import inputs_of
 from torchrl_modules_ref.objectives.toolkit.states import following
 from torchrl_modules_ref.objectives.value.critic import Critic
+
+SHUFFLED = f"Run the estimator first and shuffle afterwards, or use TD0Estimator. {IN_ORDER}"
 
 
 @dataclass
@@ -57,9 +63,11 @@ class ValueEstimatorBase(ModuleWithCoefficients):
     Keys:
         Reads the critic's inputs, at the root and under ``"next"``, and ``"reward"``, ``"done"``
         and ``"terminated"`` under ``"next"`` (``[*batch, 1]``). ``"terminated"`` defaults to
-        ``"done"``. Where ``"steps_to_next_obs"`` is present, γ is raised to that power. Writes
-        ``"advantage"``, ``"value_target"``, ``"state_value"`` and ``("next", "state_value")``,
-        each shaped like the reward.
+        ``"done"`` and not ``"truncated"``. Where ``"steps_to_next_obs"`` is present, γ is raised to
+        that power. A trace stops wherever :ref:`a row does not follow <rows-in-order>` the one
+        before, and padding stays out of any standardisation. Writes ``"advantage"``,
+        ``"value_target"``, ``"state_value"`` and ``("next", "state_value")``, each shaped like the
+        reward.
 
     Examples:
         An estimator that looks no further than the reward:
@@ -228,8 +236,8 @@ class ValueEstimatorBase(ModuleWithCoefficients):
         keys = self.tensor_keys
         reward = require(tensordict, next_key(keys.reward), self)
         done = require(tensordict, next_key(keys.done), self)
-        terminated = look_up(tensordict, next_key(keys.terminated))
-        terminated = done if terminated is None else terminated
+        flags = next_key(keys.done), next_key(keys.terminated)
+        terminated = terminations(partial(look_up, tensordict), *flags)
         if next_value is None:
             next_value = self._value(self._with_time_named(tensordict, None), params, at_next=True)
         check_same_shape(next_key(keys.reward), reward, next_key(keys.value), next_value)
@@ -239,7 +247,7 @@ class ValueEstimatorBase(ModuleWithCoefficients):
                 gamma.dtype
             )
         if self.average_rewards:
-            reward = standardize(reward, 1e-5, group=self._groups(tensordict, reward))
+            reward = self._standardized(tensordict, reward, 1e-5)
         return {
             "gamma": gamma,
             "next_state_value": next_value,
@@ -256,11 +264,32 @@ class ValueEstimatorBase(ModuleWithCoefficients):
         named.names = ["time" if dim == time else None for dim in range(named.ndim)]
         return named
 
-    def _groups(self, tensordict: TensorDictBase, samples: Tensor) -> Tensor | None:
-        if self.group_key is None:
-            return None
-        labels = require(tensordict, self.group_key, self, "Check group_key.")
-        return aligned(self.group_key, labels, samples, shared=True)
+    def _trace_ends(self, tensordict: TensorDictBase, done: Tensor, dim: int) -> Tensor:
+        """Adds to ``done`` every other step that the next row does not follow."""
+        reach, keys = looks_ahead(tensordict), self.tensor_keys
+        if reach is not None and (not is_readable(reach) or (reach > 1).any()):
+            raise ValueError(
+                f"These steps have been through MultiStep, so {type(self).__name__} would count "
+                "their rewards again. Use TD0Estimator on them, or leave MultiStep out."
+            )
+        timeline = Timeline(tensordict, dim, done.device, next_key(keys.done), [keys.value])
+        if timeline.is_out_of_order() and getattr(self, "lmbda", 1) != 0:
+            timeline.refuse(self, SHUFFLED)
+        ends = done | expand_as_right(timeline.ends, done)
+        real = self._real(tensordict, done)
+        return ends if real is None else ends | ~real.roll(-1, dim)
+
+    def _real(self, tensordict: TensorDictBase, samples: Tensor) -> Tensor | None:
+        """Returns which of the samples are not padding, or ``None`` if all are."""
+        mask = look_up(tensordict, MASK)
+        return None if mask is None else aligned(MASK, mask.bool(), samples, shared=True)
+
+    def _standardized(self, tensordict: TensorDictBase, samples: Tensor, min_std: float) -> Tensor:
+        labels = None
+        if self.group_key is not None:
+            labels = require(tensordict, self.group_key, self, "Check group_key.")
+            labels = aligned(self.group_key, labels, samples, shared=True)
+        return standardize(samples, min_std, self._real(tensordict, samples), labels)
 
     def _time_dim(self, tensordict: TensorDictBase, time_dim: int | None) -> int:
         """Returns the batch dimension of time: the given one, the one named so, or the last."""

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from torchrl_modules_ref._core.checks import check_same_shape, require
 from torchrl_modules_ref._core.keys import Key, next_key
-from torchrl_modules_ref.functional import generalized_advantage_estimate, standardize
+from torchrl_modules_ref.functional import generalized_advantage_estimate
 from torchrl_modules_ref.objectives.toolkit import aligned
 from torchrl_modules_ref.objectives.value.base import EstimatorKeys, ValueEstimatorBase
 
@@ -36,8 +36,8 @@ class GAE(ValueEstimatorBase):
         **options: The other arguments of :class:`ValueEstimatorBase`.
 
     Keys:
-        As for :class:`ValueEstimatorBase`. After ``set_keys(valid=...)`` it also reads that mask:
-        steps where it is false get zeros, stop the trace, and are left out of the standardisation.
+        As for :class:`ValueEstimatorBase`. After ``set_keys(valid=...)`` steps where that mask is
+        false count as padding too. Padding gets zeros.
 
     Examples:
         With :math:`V(s) = |s|`, the TD errors are 1 + 2 − 2 = 1 and 3 − 4 = −1.
@@ -110,17 +110,19 @@ class GAE(ValueEstimatorBase):
         check_same_shape(keys.value, value, next_key(keys.reward), steps["reward"])
         if self.auto_reset_env:
             steps["next_state_value"] = torch.where(steps["done"], value, next_value)
-        valid = None
-        if keys.valid is not None:
-            valid = aligned(
-                keys.valid, require(tensordict, keys.valid, self).bool(), value, shared=True
-            )
-            steps["done"] = steps["done"] | ~valid.roll(-1, dim)
+        steps["done"] = self._trace_ends(tensordict, steps["done"], dim)
         advantage, target = generalized_advantage_estimate(
             **steps, lmbda=self.lmbda.to(value.device), state_value=value, time_dim=dim
         )
-        if valid is not None:
+        if (valid := self._real(tensordict, value)) is not None:
             advantage, target = torch.where(valid, advantage, 0), torch.where(valid, target, 0)
         if self.average_gae:
-            advantage = standardize(advantage, 1e-4, valid, self._groups(tensordict, advantage))
+            advantage = self._standardized(tensordict, advantage, 1e-4)
         return advantage, target
+
+    def _real(self, tensordict: TensorDictBase, samples: Tensor) -> Tensor | None:
+        real, key = super()._real(tensordict, samples), self.tensor_keys.valid
+        if key is None:
+            return real
+        valid = aligned(key, require(tensordict, key, self).bool(), samples, shared=True)
+        return valid if real is None else valid & real

@@ -114,7 +114,9 @@ class TD1Estimator(ValueEstimatorBase):
     ) -> Tensor:
         """Returns :math:`G_t`, and writes nothing."""
         steps = self._steps(tensordict, target_params, next_value)
-        return td1_return_estimate(**steps, time_dim=self._time_dim(tensordict, time_dim))
+        dim = self._time_dim(tensordict, time_dim)
+        steps["done"] = self._trace_ends(tensordict, steps["done"], dim)
+        return td1_return_estimate(**steps, time_dim=dim)
 
 
 class TDLambdaEstimator(ValueEstimatorBase):
@@ -179,4 +181,5 @@ class TDLambdaEstimator(ValueEstimatorBase):
         """Returns :math:`G_t`, and writes nothing."""
         steps = self._steps(tensordict, target_params, next_value)
         lmbda, dim = self.lmbda.to(steps["reward"].device), self._time_dim(tensordict, time_dim)
+        steps["done"] = self._trace_ends(tensordict, steps["done"], dim)
         return td_lambda_return_estimate(**steps, lmbda=lmbda, time_dim=dim)

@@ -11,7 +11,7 @@ from torch.distributions import Distribution
 from torchrl_modules_ref._core.checks import check_same_shape
 from torchrl_modules_ref._core.keys import Key, flat_keys, next_key
 from torchrl_modules_ref._core.modes import replaying
-from torchrl_modules_ref.functional import standardize, vtrace_advantage_estimate
+from torchrl_modules_ref.functional import vtrace_advantage_estimate
 from torchrl_modules_ref.objectives.toolkit import States, aligned, log_prob
 from torchrl_modules_ref.objectives.toolkit.likelihoods import (
     acting_log_prob,
@@ -120,6 +120,8 @@ class VTrace(ValueEstimatorBase):
     ) -> tuple[Tensor, Tensor]:
         keys, steps = self.tensor_keys, self._steps(tensordict, None, next_value)
         check_same_shape(keys.value, value, next_key(keys.reward), steps["reward"])
+        dim = self._time_dim(tensordict, time_dim)
+        steps["done"] = self._trace_ends(tensordict, steps["done"], dim)
         states = States(self._with_time_named(tensordict, time_dim), keys, type(self).__name__)
         with torch.no_grad(), replaying():
             policy = distribution(self.actor_network, states) if policy is None else policy
@@ -132,10 +134,10 @@ class VTrace(ValueEstimatorBase):
             state_value=value,
             rho_thresh=self.rho_thresh.to(value.device),
             c_thresh=self.c_thresh.to(value.device),
-            time_dim=self._time_dim(tensordict, time_dim),
+            time_dim=dim,
         )
         if self.average_adv:
-            advantage = standardize(advantage, 1e-5, group=self._groups(tensordict, advantage))
+            advantage = self._standardized(tensordict, advantage, 1e-5)
         return advantage, target
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
