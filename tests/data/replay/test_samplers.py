@@ -159,8 +159,6 @@ def test_other_faults_of_priorities():
         buffer.update_tensordict_priority(buffer.sample(2))
     with pytest.raises(ValueError, match="max_capacity=5 is less"):
         filled(data.PrioritizedSampler(5, 1, 1))
-    with pytest.raises(ValueError, match="storage with a max_size"):
-        data.PrioritizedReplayBuffer(alpha=1, beta=1, storage=data.ListStorage())
     with pytest.raises(ValueError, match="serves another storage"):
         filled(buffer.sampler)
     buffer.update_priority([0, 1, 2], 0.0)

@@ -4,8 +4,7 @@ import collections
 import os
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from tensordict import NestedKey, TensorDictBase, is_tensor_collection
@@ -16,8 +15,10 @@ from torchrl_modules_ref._core.compat.pytrees import map_leaves, map_tensors
 from torchrl_modules_ref._core.keys import as_key
 from torchrl_modules_ref.data.replay import state as saving
 from torchrl_modules_ref.data.replay.columns import TensorStorage
+from torchrl_modules_ref.data.replay.generations import GENERATION, stamp, superseded
 from torchrl_modules_ref.data.replay.prioritized import PrioritizedSampler
-from torchrl_modules_ref.data.replay.samplers import RandomSampler, Sampler, as_index
+from torchrl_modules_ref.data.replay.samplers import Draw, RandomSampler, Sampler, as_index
+from torchrl_modules_ref.data.replay.settings import arguments_of, is_ours, refusal
 from torchrl_modules_ref.data.replay.storage import ListStorage, Storage, collate, detached
 from torchrl_modules_ref.data.replay.transforming import Chain
 from torchrl_modules_ref.data.replay.writer import RoundRobinWriter
@@ -30,17 +31,19 @@ class ReplayBuffer:
     """Stores items, and draws batches of them. :doc:`/guides/replay` shows how the parts combine.
 
     It is indexed like a list, and a key picks one entry of every item. What it returns is a copy.
-    Threads may write and sample at once.
+    Threads may write and sample at once. The sampler's settings, such as ``beta``, can be read and
+    assigned on the buffer too.
 
     Args:
-        storage: Where the items are kept. Defaults to ``ListStorage(1000)``. Each of the three parts
-            may also be a function that makes it.
+        storage: Where the items are kept. Defaults to ``ListStorage()``, which keeps them all. Each
+            of the three parts may also be a function that makes it.
         sampler: How a batch is chosen. Defaults to :class:`RandomSampler`.
         writer: Where new items go. Defaults to :class:`RoundRobinWriter`.
         collate_fn: Makes a batch of what the storage returns: a list, or stacked items.
         pin_memory: Whether to put samples in pinned memory, which needs an accelerator.
         prefetch: How many batches a thread prepares ahead. They miss later writes and priorities.
         transform: A transform or a function for each sample. Written data goes through its inverse.
+            A transform of ``key`` acts on ``("next", key)`` too, unless some transform names that.
         transform_factory: Makes the transform.
         batch_size: The default size of a batch.
         dim_extend: The dimension of written data along which the storage grows. Defaults to the last
@@ -75,7 +78,7 @@ class ReplayBuffer:
         generator: torch.Generator | None = None,
         compilable: bool | None = None,
     ) -> None:
-        self._storage: Storage = _part("storage", storage, Storage, partial(ListStorage, 1000))
+        self._storage: Storage = _part("storage", storage, Storage, ListStorage)
         self._writer = _part("writer", writer, RoundRobinWriter, RoundRobinWriter)
         self._writer.register_storage(self._storage)
         self._batch_size = (
@@ -162,7 +165,11 @@ class ReplayBuffer:
 
     @eager
     def update_priority(self, index: Any, priority: Any) -> None:
-        """Sets the priorities of the items at ``index``, if the sampler has any."""
+        """Sets the priorities of the items at ``index``, if the sampler has any.
+
+        Given the very index that :meth:`sample` or :meth:`extend` returned, it passes over the items
+        that have been overwritten since. Any other index stands for the present items.
+        """
         with self._storage._lock:
             self._sampler.update_priority(index, priority, storage=self._storage)
 
@@ -258,12 +265,33 @@ class ReplayBuffer:
             if not key:
                 slots = self._slots(index)
                 storage._replace(slots, self._unlabelled(self._transform.inv(data)))
+                replaced = superseded(data, slots, storage)
+                storage._supersede(replaced)
                 if isinstance(self._sampler, PrioritizedSampler):
-                    self._sampler._renew(slots.flatten().numpy(), storage)
+                    self._sampler._renew(replaced, storage)
             elif isinstance(storage, TensorStorage):
                 storage._replace_entry(key, self._slots(slice(None)), data)
             else:
                 raise TypeError("A ListStorage replaces whole items, not one entry of each.")
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name[0] != "_" and "_rng" in vars(self) and name not in vars(self):
+            sampler, storage = self._sampler, self._storage
+            kinds: list[type] = [type(sampler), PrioritizedSampler, type(self), type(storage)]
+            takers = [kind for kind in kinds if name in arguments_of(kind)]
+            if type(sampler) in takers and hasattr(sampler, name):
+                with storage._lock:
+                    return setattr(sampler, name, value)
+            if takers and is_ours(type(self)):
+                raise refusal(takers[0], name)
+        return object.__setattr__(self, name, value)
+
+    if not TYPE_CHECKING:  # a type checker would take every name for valid
+
+        def __getattr__(self, name: str) -> Any:
+            if name in arguments_of(type(sampler := vars(self).get("_sampler"))):
+                return getattr(sampler, name)
+            return object.__getattribute__(self, name)
 
     def __repr__(self) -> str:
         parts = f"{self._storage}, {type(self._sampler).__name__}, batch_size={self._batch_size}"
@@ -282,7 +310,12 @@ class ReplayBuffer:
     # What the tensordict buffers add to.
 
     def _write(self, data: Any, batched: bool, update_priority: bool | None) -> Any:
-        return self._writer.extend(data) if batched else self._writer.add(data)
+        if not (batched and isinstance(self._sampler, PrioritizedSampler)):
+            return self._writer.extend(data) if batched else self._writer.add(data)
+        with (storage := self._storage)._lock:
+            index = self._writer.extend(data)
+            self._stamp(index, index.unbind(-1) if storage.ndim > 1 else index)
+        return index
 
     def _labelled(self, data: Any, index: Any, info: dict[NestedKey, Any]) -> Any:
         return data
@@ -309,19 +342,33 @@ class ReplayBuffer:
                 if not ran_out:
                     self._fill_queue(self._prefetch)
             data, info = future.result()
+            if GENERATION in info:  # a checkpoint keeps the entry only
+                stamp(info["index"], info[GENERATION], self._storage)
             return data, info, ran_out
         with self._storage._lock:
-            index, info = self._sampler.sample(self._storage, batch_size)
+            index, info = self._draw(batch_size)
             ran_out, data = self._sampler.ran_out, self._gather(self._drawn_slots(index))
         data, info = self._finish(data, index, info)
         return data, info, ran_out
+
+    def _draw(self, batch_size: Any) -> Draw:
+        index, info = self._sampler.sample(self._storage, batch_size)
+        if isinstance(self._sampler, PrioritizedSampler):
+            info[GENERATION] = self._stamp(index, index)
+        return index, info
+
+    def _stamp(self, index: Any, drawn: Any) -> Tensor:
+        """Notes on an index which items are in its slots, and returns their generations."""
+        slots = self._drawn_slots(drawn).numpy()
+        stamp(index, found := torch.from_numpy(self._storage._generations(slots)), self._storage)
+        return found
 
     def _fill_queue(self, size: int) -> None:
         """Draws here, so that a seed fixes the batches. It stops with a pass, as new data may follow."""
         storage, queue = self._storage, self._queue
         self._executor = self._executor or ThreadPoolExecutor(1, "prefetch")
         while len(queue) < size and not (queue and queue[-1][1]):
-            index, info = self._sampler.sample(storage, self._batch_size)
+            index, info = self._draw(self._batch_size)
             future = self._executor.submit(self._prepare, index, info, torch.is_grad_enabled())
             storage._readers = [*(x for x in storage._readers if not x.done()), future]
             queue.append((future, self._sampler.ran_out))

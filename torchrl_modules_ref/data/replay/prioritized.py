@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from torchrl_modules_ref._core.checks import check_choice, check_positive_int
+from torchrl_modules_ref.data.replay.generations import stamp_of
 from torchrl_modules_ref.data.replay.samplers import Draw, Sampler, as_index, size_of
-from torchrl_modules_ref.data.replay.storage import Storage
+from torchrl_modules_ref.data.replay.storage import UNLIMITED, Storage
 from torchrl_modules_ref.data.replay.sum_tree import SumTree
 
 # Below this, the sum of any number of weights is finite.
@@ -35,7 +36,7 @@ class PrioritizedSampler(Sampler):
     :math:`O(\log n)`, and the tree takes 12 bytes an item.
 
     Args:
-        max_capacity: At least the storage's ``max_size``.
+        max_capacity: At least the storage's ``max_size``. An unlimited storage may outgrow it.
         alpha: :math:`\alpha`. 0 is uniform.
         beta: :math:`\beta`. Assign to the attribute to anneal it.
         eps: :math:`\epsilon`.
@@ -100,6 +101,20 @@ class PrioritizedSampler(Sampler):
     def beta(self, value: float) -> None:
         self._beta = _checked("beta", value)
 
+    @property
+    def eps(self) -> float:
+        """What is added to each priority. It cannot be assigned."""
+        return self._eps
+
+    @property
+    def max_priority_within_buffer(self) -> bool:
+        """Whether a new item has the greatest priority of the stored items."""
+        return self._within_buffer
+
+    @max_priority_within_buffer.setter
+    def max_priority_within_buffer(self, value: bool) -> None:
+        self._within_buffer = value
+
     def sample(self, storage: Storage, batch_size: int) -> Draw:
         """Returns an index into the storage, and the items' ``"priority_weight"``."""
         size_of(storage)
@@ -108,16 +123,27 @@ class PrioritizedSampler(Sampler):
         return as_index(storage, slots), {"priority_weight": weights}
 
     def update_priority(self, index: Any, priority: Any, *, storage: Storage | None = None) -> None:
-        """Sets the priorities of stored items, all or none. The last of a repeated index counts."""
+        """Sets the priorities of stored items, all or none. The last of a repeated index counts.
+
+        An index that the buffer returned stands for the items of that time, and those that have been
+        overwritten since are passed over. Any other index stands for the present items.
+        """
         if storage is None:
             raise ValueError("Pass the storage, or call the buffer's update_priority().")
-        slots, weights = _slots(index, storage), self._weights(priority)
-        if weights.size not in (1, len(slots)):
-            raise ValueError(f"Got {weights.size} priorities for {len(slots)} items.")
+        generations, values = stamp_of(index, storage), _numbers(priority)
+        shape = storage.shape if generations is None else (storage._rows, *storage._lanes)
+        slots = _slots(index, shape, storage.ndim)
+        if values.size not in (1, len(slots)):
+            raise ValueError(f"Got {values.size} priorities for {len(slots)} items.")
+        values = values if values.size == len(slots) else values.repeat(len(slots))
+        weights = self._weights(values)
+        if generations is not None:
+            kept = storage._generations(slots) == generations.numpy(force=True).ravel()
+            slots, weights, values = slots[kept], weights[kept], values[kept]
         if len(slots):
             self._catch_up(storage)
-            self._assign(slots, weights if weights.size > 1 else np.full(len(slots), weights[0]))
-            self._max_priority = max(self._max_priority, _numbers(priority).max().item())
+            self._assign(slots, weights)
+            self._max_priority = max(self._max_priority, values.max().item())
 
     def _weights(self, priority: Any) -> np.ndarray:
         values = _numbers(priority)
@@ -142,9 +168,12 @@ class PrioritizedSampler(Sampler):
     def _catch_up(self, storage: Storage) -> None:
         """Gives the items that have been written since the last call their first priority."""
         size = storage._rows * storage._width
-        if (self._life, self._tree.size) != (storage._life, size):
+        if self._life != storage._life:
             self._tree, self._max_priority = SumTree(size), 1.0
             self._life, self._seen = storage._life, 0
+        elif self._tree.size != size:  # the storage has grown, or its first write has laid it out
+            weights, self._tree = self._tree.weights[: self._seen], SumTree(size)
+            self._tree.assign(np.arange(len(weights)), weights)
         if self._seen < storage._clock:
             weight = self._default_weight()
             for start, stop in storage._spans(self._seen):
@@ -160,7 +189,7 @@ class PrioritizedSampler(Sampler):
         return slots, torch.from_numpy(weights).to(self.dtype)
 
     def _attach(self, storage: Storage) -> None:
-        if storage.max_size > self.max_size:
+        if self.max_size < storage.max_size < UNLIMITED:
             raise ValueError(
                 f"max_capacity={self.max_size} is less than the storage's max_size={storage.max_size}."
             )
@@ -206,22 +235,22 @@ def _numbers(values: Any) -> np.ndarray:
     return np.asarray(values, np.float64).ravel()
 
 
-def _slots(index: Any, storage: Storage) -> np.ndarray:
+def _slots(index: Any, shape: tuple[int, ...], ndim: int) -> np.ndarray:
     """Reads an index as the buffer returns it: one tensor, or a tensor for each dimension."""
-    if isinstance(index, tuple) and len(index) == storage.ndim:
+    if isinstance(index, tuple) and len(index) == ndim:
         index = torch.stack([torch.as_tensor(part) for part in index], -1)
     index = index.numpy(force=True) if isinstance(index, Tensor) else np.asarray(index)
     if not index.size:
         return np.zeros(0, np.int64)
-    if index.dtype.kind not in "iu" or (storage.ndim > 1 and index.shape[-1:] != (storage.ndim,)):
+    if index.dtype.kind not in "iu" or (ndim > 1 and index.shape[-1:] != (ndim,)):
         raise ValueError(
-            f"The index must hold integers, {storage.ndim} for each item, but is {index.dtype} of "
+            f"The index must hold integers, {ndim} for each item, but is {index.dtype} of "
             f"shape {list(index.shape)}."
         )
     try:
-        return np.ravel_multi_index(tuple(index.reshape(-1, storage.ndim).T), storage.shape)
+        return np.ravel_multi_index(tuple(index.reshape(-1, ndim).T), shape)
     except ValueError:
         raise IndexError(
             f"The index runs from {index.min()} to {index.max()}, beyond the stored items, whose "
-            f"shape is {list(storage.shape)}."
+            f"shape is {list(shape)}."
         ) from None

@@ -8,12 +8,14 @@ import torch
 from tensordict import NestedKey
 from torch import Tensor
 
+from torchrl_modules_ref.data.replay.settings import is_ours, refusal
 from torchrl_modules_ref.data.replay.storage import Storage
 
-# A tensor of slots, or a tensor for each dimension of the storage; and figures of the sample.
 # The indices of a batch: a tensor, or with ``ndim > 1`` one for each dimension.
 Drawn = Tensor | tuple[Tensor, ...]
 Draw = tuple[Drawn, dict[NestedKey, Tensor]]
+# The arguments that a sampler builds its parts from, and does not read again.
+BUILT_IN = {"max_capacity", "end_key", "end_keys", "traj_key", "ends", "trajectories"}
 
 
 class Sampler:
@@ -34,6 +36,11 @@ class Sampler:
 
     def update_priority(self, index: Any, priority: Any, *, storage: Storage | None = None) -> None:
         """Sets priorities. A sampler without any does nothing."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in BUILT_IN and is_ours(type(self)):
+            raise refusal(type(self), name)
+        object.__setattr__(self, name, value)
 
     def _attach(self, storage: Storage) -> None:
         """Refuses a storage that this sampler cannot serve."""

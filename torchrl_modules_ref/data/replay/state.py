@@ -59,6 +59,8 @@ def restore(buffer: Any, state: Mapping[str, Any]) -> None:
         stored = storage._restored(state["storage"])
         preview = object.__new__(type(storage))
         vars(preview).update(vars(storage) | stored | {"_edits": storage._edits + 1})
+        if len(preview) and preview._clock != state["storage"]["clock"]:
+            state = _unrolled(state, state["storage"]["clock"] % len(preview))
         sampling = sampler._restored(state["sampler"], preview)
         queue = as_queue(from_plain(state["prefetched"]) if buffer._prefetch else [])
         write_count, batch_size = int(state["write_count"]), state["batch_size"]
@@ -77,6 +79,14 @@ def restore(buffer: Any, state: Mapping[str, Any]) -> None:
     buffer.set_rng(rng if state["generator"] is None else rng.set_state(saved))
     buffer._queue, buffer._writer._write_count = queue, write_count
     buffer._default_batch_size_to(batch_size)
+
+
+def _unrolled(state: Mapping[str, Any], oldest: int) -> Mapping[str, Any]:
+    """Follows items that have moved: priorities move too, and what lists their slots is dropped."""
+    sampling = {name: part for name, part in state["sampler"].items() if name != "items"}
+    if (saved := sampling.get("priorities")) is not None:
+        sampling["priorities"] = {**saved, "weights": saved["weights"].roll(-oldest)}
+    return {**state, "sampler": sampling, "prefetched": to_plain([])}
 
 
 @contextlib.contextmanager

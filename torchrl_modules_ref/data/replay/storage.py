@@ -17,9 +17,12 @@ from torchrl_modules_ref._core.compat.entries import stack, unbind
 from torchrl_modules_ref._core.keys import key_path
 from torchrl_modules_ref._core.trees import from_plain, put_together, take_apart, to_plain
 from torchrl_modules_ref.data.replay.layout import batch_of, stacked
+from torchrl_modules_ref.data.replay.settings import refusal
 from torchrl_modules_ref.data.specs.base import Device
 
 UNLIMITED = 2**62
+# The ring of an unlimited storage starts with this many rows, and doubles instead of wrapping.
+FIRST_ROWS = 1024
 
 
 class Storage:
@@ -29,6 +32,10 @@ class Storage:
     slot ``(t % _rows) * _width + l``. Samplers catch up with ``_clock`` when they are next used, so
     a write need not tell them, and several buffers can share a storage.
     """
+
+    # With the laps of the ring, these two give each slot's generation. Checkpoints keep them.
+    _era = 0  # how often the storage has been emptied
+    _replacements = np.zeros(0, np.int64)  # how often each of the first slots has been assigned to
 
     def __init__(self, max_size: int, ndim: int = 1) -> None:
         self.max_size = self._rows = check_positive_int("max_size", max_size)
@@ -53,7 +60,8 @@ class Storage:
     def set(self, cursor: Any, data: object) -> None:
         """Replaces stored items."""
         with self._lock:
-            self._replace(self._slots(cursor), data)
+            self._replace(slots := self._slots(cursor), data)
+            self._supersede(slots.flatten().numpy())
 
     def state_dict(self) -> dict[str, Any]:
         """Returns a copy of the contents, as tensors and plain values."""
@@ -79,6 +87,11 @@ class Storage:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(shape={list(self.shape)}, max_size={self.max_size})"
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in ("max_size", "ndim") and name in vars(self):
+            raise refusal(type(self), name)
+        object.__setattr__(self, name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if k not in ("_lock", "_readers")}
@@ -109,7 +122,8 @@ class Storage:
         raise NotImplementedError
 
     def _state(self, copy: bool) -> dict[str, Any]:
-        return {"max_size": self.max_size, "ndim": self.ndim, "clock": self._clock}
+        state = {"max_size": self.max_size, "ndim": self.ndim, "clock": self._clock}
+        return state | {"era": self._era, "replacements": torch.tensor(self._replacements)}
 
     def _restored(self, state: Mapping[str, Any]) -> dict[str, Any]:
         """Checks a state, and returns the attributes that follow from it."""
@@ -120,7 +134,9 @@ class Storage:
             )
         if type(state["clock"]) is not int or state["clock"] < 0:
             raise ValueError(f"The saved storage has had {state['clock']!r} rows written.")
-        return {"_clock": state["clock"], "_life": self._life + 1}
+        replacements = np.array(state.get("replacements", torch.zeros(0)).numpy(), np.int64).ravel()
+        generations = {"_era": int(state.get("era", 0)), "_replacements": replacements}
+        return {"_clock": state["clock"], "_life": self._life + 1} | generations
 
     # What the subclasses, writers and samplers share.
 
@@ -148,7 +164,22 @@ class Storage:
         self._edits += 1
 
     def _forget_all(self) -> None:
-        self._adopt({"_clock": 0, "_life": self._life + 1})
+        generations = {"_era": self._era + 1, "_replacements": Storage._replacements}
+        self._adopt({"_clock": 0, "_life": self._life + 1} | generations)
+
+    def _generations(self, slots: np.ndarray) -> np.ndarray:
+        """Returns a number for each slot, which changes whenever another item takes it."""
+        laps = (self._clock - 1 - slots // self._width) // self._rows
+        if known := len(self._replacements):
+            laps = laps + self._replacements.take(slots, mode="clip") * (slots < known)
+        return np.asarray(laps + (self._era << 40))
+
+    def _supersede(self, slots: np.ndarray) -> None:
+        """Notes that other items have been assigned to some slots."""
+        if (missing := len(self) - len(self._replacements)) > 0:
+            room = max(missing, len(self._replacements) // 4)
+            self._replacements = np.pad(self._replacements, (0, room))
+        self._replacements[slots] += 1
 
     def _slots_of(self, start: int, stop: int) -> np.ndarray:
         """Returns the slots of the rows that were written in a span of time."""
@@ -195,7 +226,7 @@ class ListStorage(Storage):
     copied as they are written, and other objects are kept as they are.
 
     Args:
-        max_size: The most items to keep. ``None`` sets no limit.
+        max_size: The most items to keep. ``None`` sets no limit, and loads a list of any size.
         compilable: A speed hint without effect.
         device: Where to keep tensors and tensordicts. ``None`` leaves them where they are.
 
@@ -214,16 +245,24 @@ class ListStorage(Storage):
         super().__init__(UNLIMITED if max_size is None else max_size)
         self.device = device
         self._items: list[Any] = []
+        if max_size is None:
+            self._rows = FIRST_ROWS
 
     def _append(self, data: object, batched: bool) -> int:
         items = self._split(data) if batched else [self._own(data)]
         self._settle()
+        if (rows := self._rows_for(self._clock + len(items))) > self._rows:
+            self._adopt({"_rows": rows})
         room = self._rows - len(self._items)
         self._items += items[:room]
         for time, item in enumerate(items[room:], self._clock + room):
             self._items[time % self._rows] = item
         self._clock += len(items)
         return len(items)
+
+    def _rows_for(self, count: int) -> int:
+        fits = self.max_size < UNLIMITED or count <= self._rows
+        return self._rows if fits else 1 << count.bit_length()
 
     def _own(self, item: Any) -> Any:
         if isinstance(item, Tensor) or is_tensor_collection(item):
@@ -283,12 +322,18 @@ class ListStorage(Storage):
         return super()._state(copy) | {"items": [to_plain(item) for item in self._items]}
 
     def _restored(self, state: Mapping[str, Any]) -> dict[str, Any]:
-        attributes = super()._restored(state)
         if "items" not in state:
             raise ValueError("The saved storage has columns. Load it into a LazyTensorStorage.")
-        if len(state["items"]) != min(state["clock"], self._rows):
-            raise ValueError(f"The saved storage has {len(state['items'])} items, not its length.")
-        return attributes | {"_items": [self._own(from_plain(x)) for x in state["items"]]}
+        unlimited, items = self.max_size == UNLIMITED, state["items"]
+        attributes = super()._restored({**state, "max_size": UNLIMITED} if unlimited else state)
+        if len(items) != min(state["clock"], state["max_size"]):
+            raise ValueError(f"The saved storage has {len(items)} items, not its length.")
+        if unlimited and state["clock"] > len(items):  # a ring is unrolled, the oldest item first
+            oldest = state["clock"] % len(items)
+            items = items[oldest:] + items[:oldest]
+            attributes |= {"_clock": len(items), "_era": attributes["_era"] + 1}
+        items = [self._own(from_plain(item)) for item in items]
+        return attributes | {"_items": items, "_rows": self._rows_for(len(items))}
 
 
 def collate(items: Any) -> Any:

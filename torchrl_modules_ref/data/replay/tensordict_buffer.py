@@ -11,10 +11,11 @@ from torchrl_modules_ref._core.checks import require
 from torchrl_modules_ref._core.compat.entries import entries, look_up, stack
 from torchrl_modules_ref._core.keys import as_key
 from torchrl_modules_ref.data.replay.buffer import ReplayBuffer, _part, eager
+from torchrl_modules_ref.data.replay.generations import GENERATION, stamp, stamp_of
 from torchrl_modules_ref.data.replay.prioritized import REDUCTIONS, PrioritizedSampler
 from torchrl_modules_ref.data.replay.samplers import Sampler
 from torchrl_modules_ref.data.replay.slices import MASK
-from torchrl_modules_ref.data.replay.storage import UNLIMITED, ListStorage, Storage
+from torchrl_modules_ref.data.replay.storage import ListStorage, Storage
 
 
 class TensorDictReplayBuffer(ReplayBuffer):
@@ -26,7 +27,8 @@ class TensorDictReplayBuffer(ReplayBuffer):
 
     Keys:
         Writes ``"index"`` (``[*batch]``, or ``[*batch, ndim]`` for slices and with ``ndim > 1``), and
-        what the sampler adds. An ``"index"`` in written data is not stored.
+        what the sampler adds. With priorities, ``"index_generation"`` (``[*batch]``) tells each item
+        from later ones in its slot. A sample that is written loses its index, generation and weight.
 
     Examples:
         >>> from tensordict import TensorDict
@@ -39,21 +41,28 @@ class TensorDictReplayBuffer(ReplayBuffer):
     """
 
     def __init__(self, *, priority_key: NestedKey = "td_error", **options: Any) -> None:
-        super().__init__(**options)
         self.priority_key = as_key(priority_key, "priority_key")
+        super().__init__(**options)
 
     @eager
     def update_tensordict_priority(self, data: TensorDictBase) -> None:
-        """Sets the priorities of a sample's items from its ``priority_key``, which a loss writes."""
+        """Sets the priorities of a sample's items from its ``priority_key``, which a loss writes.
+
+        Items that have been overwritten since they were drawn are passed over.
+        """
         if not isinstance(self._sampler, PrioritizedSampler):
             return
         index = require(data, "index", self, "Pass a sample of this buffer.")
         require(data, self.priority_key, self, "Call the loss first, or change priority_key.")
         dims = max(data.ndim - self._storage._item_dims, min(data.ndim, 1))
-        index = index[(slice(None),) * dims + (0,) * (data.ndim - dims)]
-        priority, real = self._priorities(data, dims), look_up(data, MASK)
-        if real is not None and real.ndim == dims:
-            index, priority = index[real], priority[real]
+        if (generations := stamp_of(index, self._storage)) is None:
+            generations = look_up(data, GENERATION)
+        first = (slice(None),) * dims + (0,) * (data.ndim - dims)
+        index, priority, real = index[first], self._priorities(data, dims), look_up(data, MASK)
+        kept = real if real is not None and real.ndim == dims else ...
+        index, priority = index[kept], priority[kept]
+        if generations is not None:
+            stamp(index, generations[first][kept], self._storage)
         self.update_priority(index, priority)
 
     def _priorities(self, data: TensorDictBase, dims: int) -> Tensor:
@@ -87,6 +96,8 @@ class TensorDictReplayBuffer(ReplayBuffer):
                 f"{type(self).__name__} stores tensordicts, got {type(data).__name__}. For other "
                 "data, use ReplayBuffer."
             )
+        if GENERATION in data.keys():  # noqa: SIM118
+            return data.exclude("index", GENERATION, "priority_weight")
         return data.exclude("index") if "index" in data.keys() else data  # noqa: SIM118
 
     def _labelled(self, data: Any, index: Any, info: dict[NestedKey, Any]) -> Any:
@@ -106,6 +117,8 @@ class TensorDictReplayBuffer(ReplayBuffer):
                 entries(data)[key] = value
             else:
                 data.set(key, value)
+        if GENERATION in info:
+            stamp(data.get("index"), data.get(GENERATION), self._storage)
         return data
 
 
@@ -125,8 +138,9 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         >>> buffer = PrioritizedReplayBuffer(alpha=1.0, beta=1.0, eps=0.0)
         >>> index = buffer.extend(torch.tensor([10, 20, 30]))
         >>> buffer.update_priority(index, torch.tensor([0.0, 5.0, 0.0]))
-        >>> buffer.sample(2, return_info=True)
-        (tensor([20, 20]), {'priority_weight': tensor([1., 1.]), 'index': tensor([1, 1])})
+        >>> batch, info = buffer.sample(2, return_info=True)
+        >>> batch, info["index"], info["priority_weight"]
+        (tensor([20, 20]), tensor([1, 1]), tensor([1., 1.]))
     """
 
     def __init__(
@@ -154,7 +168,7 @@ class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer):
 
     Keys:
         Reads ``"td_error"``, where written data has it and in :meth:`update_tensordict_priority`.
-        Writes ``"index"`` and ``"priority_weight"`` (``[*batch]``).
+        Writes ``"index"``, ``"index_generation"`` and ``"priority_weight"`` (``[*batch]``).
 
     Examples:
         The second item is drawn four times as often, so it weighs a quarter.
@@ -185,13 +199,11 @@ class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer):
 
 
 def _with_sampler(options: dict[str, Any], **settings: Any) -> dict[str, Any]:
-    storage = _part("storage", options.get("storage"), Storage, partial(ListStorage, 1000))
-    if storage.max_size == UNLIMITED:
-        raise ValueError("Priorities need a storage with a max_size.")
+    storage = _part("storage", options.get("storage"), Storage, ListStorage)
     make = partial(PrioritizedSampler, storage.max_size, **settings)
     sampler = _part("sampler", options.get("sampler"), Sampler, make)
     for name, value in settings.items():
-        if (own := getattr(sampler, "_eps" if name == "eps" else name, None)) != value:
+        if (own := getattr(sampler, name, None)) != value:
             raise ValueError(
                 f"{name}={value}, but the {type(sampler).__name__} has {own}. Make them agree, or "
                 "give the sampler to a ReplayBuffer or a TensorDictReplayBuffer."

@@ -1,10 +1,14 @@
 """The transforms of a buffer."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from tensordict import TensorDict, TensorDictBase, is_tensor_collection
 from torch import Tensor, nn
+
+from torchrl_modules_ref._core.keys import as_key, key_path
+
+Path = tuple[str, ...]
 
 
 class Chain(nn.Module):
@@ -13,9 +17,8 @@ class Chain(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.transforms = nn.ModuleList()
-        self._links: list[
-            tuple[Callable[[Any], object], bool]
-        ] = []  # each transform, and whether it is inverted
+        # Each transform, and whether it is inverted.
+        self._links: list[tuple[Callable[[Any], object], bool]] = []
 
     def insert(self, index: int, transform: Any, invert: bool) -> None:
         if isinstance(transform, type) or not callable(transform):
@@ -29,16 +32,14 @@ class Chain(nn.Module):
             self._links.insert(index, (link, invert))
 
     def forward(self, data: Any) -> Any:
-        for link, inverted in self._links:
-            data = _apply(link, inverted, data)
-        return data
+        return _through(self._links, data)
 
     def inv(self, data: Any) -> Any:
-        if self._links and isinstance(data, TensorDictBase):
+        if not self._links:
+            return data
+        if isinstance(data, TensorDictBase):
             data = data.copy()  # the caller's keeps its keys
-        for link, inverted in reversed(self._links):
-            data = _apply(link, not inverted, data)
-        return data
+        return _through([(link, not inverted) for link, inverted in reversed(self._links)], data)
 
     def __len__(self) -> int:
         return len(self._links)
@@ -50,18 +51,115 @@ class Chain(nn.Module):
         return self._links[index][0]
 
 
-def _apply(link: Any, backwards: bool, data: Any) -> Any:
+def _through(links: list[tuple[Any, bool]], data: Any) -> Any:
+    named = _named(links)
+    for link, backwards in links:
+        data = _apply(link, backwards, data, named)
+    return data
+
+
+def _apply(link: Any, backwards: bool, data: Any, named: set[Path]) -> Any:
     if not hasattr(link, "inv"):
         result = None if backwards else link(data)
         return data if result is None else result
-    function: Callable[[Any], Any] = link.inv if backwards else link
+    if isinstance(data, TensorDictBase) and hasattr(link, "_links") and "next" in data:
+        for part in link._links()[:: -1 if backwards else 1]:
+            data = _on_steps(part, backwards, data, named)
+        return data
     if is_tensor_collection(data):
-        return function(data)
+        return _run(link, backwards, data)
     if isinstance(data, list):
-        return [_apply(link, backwards, item) for item in data]
+        return [_apply(link, backwards, item, named) for item in data]
     if not isinstance(data, Tensor):
         raise TypeError(
             f"{type(link).__name__} works on tensordicts, and on a tensor under the key 'data', but "
             f"got a {type(data).__name__}. Use a plain function."
         )
-    return function(TensorDict(data=data))["data"]
+    return _run(link, backwards, TensorDict(data=data))["data"]
+
+
+def _run(link: Any, backwards: bool, data: Any) -> Any:
+    return link.inv(data) if backwards else link(data)
+
+
+def _on_steps(link: Any, backwards: bool, steps: TensorDictBase, named: set[Path]) -> Any:
+    """Transforms the state before each step and the one after it alike, as an environment would."""
+    (sources, targets), after = _keys(link, backwards), steps.get("next")
+    if not isinstance(after, TensorDictBase):
+        return _run(link, backwards, steps)
+    if len(sources) != len(targets):  # it joins its inputs, so it needs them all
+        if sources and all(key in after for key in sources) and not named & {*sources, *targets}:
+            steps.set("next", _run(link, backwards, after))
+            if not any(key in steps for key in sources):
+                return steps
+        return _run(link, backwards, steps)
+    pairs = list(zip(sources, targets, strict=True))
+    reached = [pair for pair in pairs if pair[0] in after and named.isdisjoint(pair)]
+    if not reached:
+        return _run(link, backwards, steps)
+
+    before = steps.copy()
+    takes_steps = sum("forward" in vars(cls) for cls in _lineage(link)) > 1
+    late = [] if takes_steps else [pair for pair in reached if pair[0] not in steps]  # rewards
+    if early := [pair for pair in pairs if pair not in late]:
+        steps = _run(_with_keys(link, backwards, early), backwards, steps)
+    # A transform that has written under "next" by itself is not applied there a second time.
+    reached = [pair for pair in reached if _is_same(before, steps, ("next", *pair[1]))]
+    if takes_steps:  # it may read the flags and the earlier steps, as CatFrames does
+        if ahead := [(("next", *source), ("next", *target)) for source, target in reached]:
+            result = _run(_with_keys(link, backwards, ahead), backwards, before)
+            steps.update(result.select(*(target for _, target in ahead), strict=False))
+        return steps
+    if late:
+        steps.set("next", _run(_with_keys(link, backwards, late), backwards, steps.get("next")))
+    if both := [pair for pair in reached if pair not in late]:
+        # Running statistics have seen these states at the root, and must not move in between.
+        still = link.frozen_copy() if getattr(link, "frozen", True) is False else link
+        steps.set("next", _run(_with_keys(still, backwards, both), backwards, steps.get("next")))
+    return steps
+
+
+def _lineage(link: Any) -> list[type]:
+    """Returns the classes of a transform, down to the base of all transforms."""
+    return [cls for cls in type(link).__mro__ if hasattr(cls, "_links")]
+
+
+def _is_same(before: TensorDictBase, after: TensorDictBase, key: Path) -> bool:
+    old, new = before.get(key, None), after.get(key, None)
+    if isinstance(old, Tensor) and isinstance(new, Tensor):  # a lazy stack makes new tensors
+        return old is new or (old.dtype == new.dtype and old.equal(new))
+    return (old is None) == (new is None)
+
+
+def _key_names(link: Any, backwards: bool) -> tuple[str, str]:
+    """Returns the attributes that list what a transform reads and writes in one direction."""
+    inverse = backwards != getattr(link, "as_inverse", False)
+    return ("out_keys_inv", "in_keys_inv") if inverse else ("in_keys", "out_keys")
+
+
+def _keys(link: Any, backwards: bool) -> list[list[Path]]:
+    names = _key_names(link, backwards)
+    return [[key_path(key) for key in getattr(link, name, None) or ()] for name in names]
+
+
+def _named(links: Iterable[tuple[Any, bool]]) -> set[Path]:
+    """Returns the keys under ``"next"`` that the user has seen to."""
+    keys: list[Path] = []
+    for link, backwards in links:
+        for part in link._links() if hasattr(link, "_links") else [link]:
+            sources, targets = _keys(part, backwards)
+            # A network that only reads the next state, as a critic does, wants it transformed.
+            keys += sources + targets if hasattr(part, "inv") else targets
+    return {key[1:] for key in keys if key[0] == "next"}
+
+
+def _with_keys(link: Any, backwards: bool, pairs: list[tuple[Path, Path]]) -> Any:
+    """Returns a view of a transform that has other keys, and shares all else with it."""
+    sides = [list(side) for side in zip(*pairs, strict=True)]
+    if sides == _keys(link, backwards):
+        return link
+    view = object.__new__(type(link))
+    vars(view).update(vars(link))
+    for name, side in zip(_key_names(link, backwards), sides, strict=True):
+        setattr(view, name, [as_key(key) for key in side])
+    return view
