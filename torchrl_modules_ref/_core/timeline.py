@@ -43,7 +43,8 @@ def announced(read: Reader, done: Key = DONE) -> list[Tensor]:
 
 def changed(read: Reader, ids: Iterable[Key] = IDS) -> list[Tensor]:
     """Lists, for each of these ids that is stored, where it changes."""
-    return [(x != read(key, 1)).any(-1) for key in ids if (x := read(key, 0)) is not None]
+    pairs = ((x, read(key, 1)) for key in ids if (x := read(key, 0)) is not None)
+    return [(x != y).any(-1) for x, y in pairs if y is not None]
 
 
 def mismatched(read: Reader, observations: Iterable[Key]) -> list[Tensor]:

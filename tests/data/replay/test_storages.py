@@ -168,7 +168,7 @@ def test_transforms_and_their_inverses(tmp_path):
         return envs.Compose(to_go, envs.ObservationNorm(0.0, scale, in_keys=["to_go"]))
 
     buffer, rows = make(transform=transforms(10.0)), steps(0, 5)
-    buffer.append_transform(lambda x: x.set("x", -x["x"]), invert=True)
+    buffer.append_transform(lambda x: x.update(x.select("x", ("next", "x")).neg()), invert=True)
     buffer.extend(rows)
     assert ("to_go" not in rows, rows["x"][1]) == (True, 1)
     assert buffer.storage[:]["x"].tolist() == [0, -1, -2, -3, -4]

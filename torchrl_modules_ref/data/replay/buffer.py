@@ -11,15 +11,21 @@ from tensordict import NestedKey, TensorDictBase, is_tensor_collection
 from torch import Tensor
 
 from torchrl_modules_ref._core.checks import check_positive_int
+from torchrl_modules_ref._core.compat.entries import look_up
 from torchrl_modules_ref._core.compat.pytrees import map_leaves, map_tensors
 from torchrl_modules_ref._core.keys import as_key
+from torchrl_modules_ref._core.timeline import SLICE_END
 from torchrl_modules_ref.data.replay import state as saving
 from torchrl_modules_ref.data.replay.columns import TensorStorage
-from torchrl_modules_ref.data.replay.generations import GENERATION, stamp, superseded
+from torchrl_modules_ref.data.replay.generations import GENERATION, stamp, stamp_of, superseded
+from torchrl_modules_ref.data.replay.labels import label, unweighted, without
+from torchrl_modules_ref.data.replay.lookahead import Windows, windows
 from torchrl_modules_ref.data.replay.prioritized import PrioritizedSampler
 from torchrl_modules_ref.data.replay.samplers import Draw, RandomSampler, Sampler, as_index
 from torchrl_modules_ref.data.replay.settings import arguments_of, is_ours, refusal
+from torchrl_modules_ref.data.replay.slices import SliceSampler
 from torchrl_modules_ref.data.replay.storage import ListStorage, Storage, collate, detached
+from torchrl_modules_ref.data.replay.trajectories import Boundaries
 from torchrl_modules_ref.data.replay.transforming import Chain
 from torchrl_modules_ref.data.replay.writer import RoundRobinWriter
 
@@ -32,7 +38,8 @@ class ReplayBuffer:
 
     It is indexed like a list, and a key picks one entry of every item. What it returns is a copy.
     Threads may write and sample at once. The sampler's settings, such as ``beta``, can be read and
-    assigned on the buffer too.
+    assigned on the buffer too. A sample of tensordicts carries what the sampler knows about it: the
+    ends of slices, and the ``"priority_weight"`` that the losses apply.
 
     Args:
         storage: Where the items are kept. Defaults to ``ListStorage()``, which keeps them all. Each
@@ -98,6 +105,7 @@ class ReplayBuffer:
         # Each prepared batch, and whether it ends a pass.
         self._queue: collections.deque[tuple[Future[Any], bool]] = collections.deque()
         self._executor: ThreadPoolExecutor | None = None
+        self._boundaries = Boundaries()
         self._rng: torch.Generator | None = None
         self.set_sampler(sampler)
         self.set_rng(generator)
@@ -255,8 +263,8 @@ class ReplayBuffer:
                 if (entry := storage._entry(key, slots)) is None:
                     raise KeyError(f"The stored items lack {key!r}.")
                 return entry
-            data = self._gather(slots)
-        data = self._transform(self._labelled(data, as_index(storage, slots.numpy()), {}))
+            data = self._gather(slots, drawn=False)
+        data = self._transformed(data, as_index(storage, slots.numpy()), {})
         return data[key] if key else data
 
     def __setitem__(self, index: Any, data: Any) -> None:
@@ -264,11 +272,16 @@ class ReplayBuffer:
         with storage._lock:
             if not key:
                 slots = self._slots(index)
-                storage._replace(slots, self._unlabelled(self._transform.inv(data)))
+                items = self._transform.inv(data)
+                if isinstance(self._sampler, SliceSampler) and isinstance(items, TensorDictBase):
+                    items = self._sampler._uncut(items, storage, slots)
+                storage._replace(slots, self._unlabelled(items))
                 replaced = superseded(data, slots, storage)
                 storage._supersede(replaced)
                 if isinstance(self._sampler, PrioritizedSampler):
                     self._sampler._renew(replaced, storage)
+                if stamp_of(index, storage) is not None:  # it stands for what was just written
+                    stamp(index, torch.from_numpy(storage._generations(slots.numpy())), storage)
             elif isinstance(storage, TensorStorage):
                 storage._replace_entry(key, self._slots(slice(None)), data)
             else:
@@ -310,6 +323,7 @@ class ReplayBuffer:
     # What the tensordict buffers add to.
 
     def _write(self, data: Any, batched: bool, update_priority: bool | None) -> Any:
+        data = self._unlabelled(data)
         if not (batched and isinstance(self._sampler, PrioritizedSampler)):
             return self._writer.extend(data) if batched else self._writer.add(data)
         with (storage := self._storage)._lock:
@@ -318,10 +332,18 @@ class ReplayBuffer:
         return index
 
     def _labelled(self, data: Any, index: Any, info: dict[NestedKey, Any]) -> Any:
+        if info and isinstance(data, TensorDictBase):
+            label(data, info, (index[0] if type(index) is tuple else index).ndim)
         return data
 
     def _unlabelled(self, data: Any) -> Any:
-        return data
+        if not isinstance(data, TensorDictBase):
+            return data
+        if look_up(data, SLICE_END) is not None and len(self._storage):
+            with self._storage._lock:
+                if self._storage._entry(SLICE_END, torch.zeros(1, dtype=torch.long)) is None:
+                    data = without(data, SLICE_END)
+        return unweighted(data)
 
     # Drawing a batch.
 
@@ -385,7 +407,11 @@ class ReplayBuffer:
             slots = slots * size + part
         return slots
 
-    def _gather(self, slots: Tensor) -> Any:
+    def _gather(self, slots: Tensor, drawn: bool = True) -> Any:
+        if (place := self._transform._lookahead) is not None:
+            sliced = drawn and isinstance(self._sampler, SliceSampler)
+            if not sliced and not self._storage._item_dims:  # else the batch holds sequences
+                return windows(self._storage, self._boundaries, slots, self._transform, place)
         data = self._storage._read(slots)
         if not isinstance(self._storage, TensorStorage):
             if not slots.ndim:
@@ -397,15 +423,25 @@ class ReplayBuffer:
     def _finish(
         self, data: Any, index: Any, info: dict[NestedKey, Any]
     ) -> tuple[Any, dict[NestedKey, Any]]:
-        data = self._labelled(data, index, info)
-        if type(index) is tuple and index[0].ndim == 2 and isinstance(data, TensorDictBase):
-            data.names = [None, getattr(self._sampler, "time_dim_name", None)]
-        if self._transform._links:
-            data = self._transform(data)
+        stacked = type(index) is tuple and index[0].ndim == 2
+        names = [None, getattr(self._sampler, "time_dim_name", None)] if stacked else None
+        data = self._transformed(data, index, info, names)
         if self._pin_memory:
             data = map_tensors(Tensor.pin_memory, data)
         info["index"] = index
         return data, info
+
+    def _transformed(
+        self, data: Any, index: Any, info: dict[NestedKey, Any], names: Any = None
+    ) -> Any:
+        applied = 0
+        if type(data) is Windows:
+            data, applied = data.first_steps(self._transform), data.applied
+            data = self._collate_fn(data) if self._collate_fn and data.ndim else data
+        data = self._labelled(data, index, info)
+        if names and isinstance(data, TensorDictBase):
+            data.names = names
+        return self._transform._part(data, slice(applied, None)) if self._transform._links else data
 
 
 def _part(name: str, given: Any, kind: type, default: Callable[[], Any]) -> Any:

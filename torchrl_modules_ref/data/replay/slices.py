@@ -5,13 +5,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import NestedKey
+from tensordict import NestedKey, TensorDictBase
 from tensordict.utils import expand_as_right
 from torch import Tensor
 
 from torchrl_modules_ref._core.checks import check_choice, check_positive_int
+from torchrl_modules_ref._core.compat.entries import look_up
 from torchrl_modules_ref._core.keys import as_key, as_keys, key_path
 from torchrl_modules_ref._core.timeline import MASK, SLICE_END, terminations
+from torchrl_modules_ref.data.replay.labels import restored
 from torchrl_modules_ref.data.replay.samplers import Deck, Draw, Sampler, size_of
 from torchrl_modules_ref.data.replay.storage import Storage
 from torchrl_modules_ref.data.replay.trajectories import Boundaries, Trajectories
@@ -182,6 +184,30 @@ class SliceSampler(Sampler):
             info[MASK] = real if stored is None else stored & real.to(stored.device)
         return storage._coordinates(parts[0]), info
 
+    def _uncut(self, data: TensorDictBase, storage: Storage, slots: Tensor) -> TensorDictBase:
+        """Takes the marks out of a sample that is written back, so that they cut no episode."""
+        if not self.slice_end_key or (last := look_up(data, self.slice_end_key)) is None:
+            return data
+        last = last.reshape(slots.shape)
+        marks = {self.slice_end_key: last, MASK: torch.ones_like(last)}
+        if self.output_layout == "flat" and self.truncated_key:
+            marks |= dict.fromkeys(_flags(self.truncated_key), last)
+        if self.init_key:
+            marks[self.init_key] = (last | ~_real(data, last)).roll(1, -1)
+        for key, where in marks.items():
+            data = restored(data, key, storage._entry(key, slots), where)
+        return data
+
+
+def _real(data: TensorDictBase, like: Tensor) -> Tensor:
+    mask = look_up(data, MASK)
+    return torch.ones_like(like) if mask is None else mask.reshape(like.shape)
+
+
+def _flags(truncated: NestedKey) -> list[NestedKey]:
+    others = (as_key((*key_path(truncated)[:-1], name)) for name in ("done", "terminated"))
+    return [truncated, *others]
+
 
 def _raised(flags: Tensor, where: Tensor) -> Tensor:
     return flags.masked_fill(expand_as_right(where.to(flags.device), flags), True)
@@ -189,7 +215,7 @@ def _raised(flags: Tensor, where: Tensor) -> Tensor:
 
 def _cut(storage: Storage, key: NestedKey, slots: Tensor, last: Tensor) -> dict[NestedKey, Tensor]:
     """Returns the flags with each slice's end as a truncation, through which a loss bootstraps."""
-    keys = [key, *(as_key((*key_path(key)[:-1], name)) for name in ("done", "terminated"))]
+    keys = _flags(key)
     stored = {key: storage._entry(key, slots) for key in keys}
     never = torch.zeros_like(next((x for x in stored.values() if x is not None), last[..., None]))
     truncated, done = never if stored[key] is None else stored[key], stored[keys[1]]

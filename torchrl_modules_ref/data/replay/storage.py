@@ -293,6 +293,8 @@ class ListStorage(Storage):
         return picked(slots.tolist())
 
     def _replace(self, slots: Tensor, data: object) -> None:
+        if slots.ndim > 1 and isinstance(data, Tensor | TensorDictBase):
+            data = data.flatten(0, slots.ndim - 1)
         items = self._split(data) if slots.ndim else [self._own(data)]
         if len(items) != slots.numel():
             raise ValueError(f"The index picks {slots.numel()} items, but got {len(items)}.")

@@ -4,17 +4,18 @@ from functools import partial
 from typing import Any
 
 import torch
-from tensordict import NestedKey, TensorDict, TensorDictBase, is_tensorclass
+from tensordict import NestedKey, TensorDictBase, is_tensorclass
 from torch import Tensor
 
 from torchrl_modules_ref._core.checks import require
-from torchrl_modules_ref._core.compat.entries import entries, look_up, stack
+from torchrl_modules_ref._core.compat.entries import look_up, stack
 from torchrl_modules_ref._core.keys import as_key
+from torchrl_modules_ref._core.timeline import MASK
 from torchrl_modules_ref.data.replay.buffer import ReplayBuffer, _part, eager
 from torchrl_modules_ref.data.replay.generations import GENERATION, stamp, stamp_of
+from torchrl_modules_ref.data.replay.labels import label
 from torchrl_modules_ref.data.replay.prioritized import REDUCTIONS, PrioritizedSampler
 from torchrl_modules_ref.data.replay.samplers import Sampler
-from torchrl_modules_ref.data.replay.slices import MASK
 from torchrl_modules_ref.data.replay.storage import ListStorage, Storage
 
 
@@ -96,27 +97,16 @@ class TensorDictReplayBuffer(ReplayBuffer):
                 f"{type(self).__name__} stores tensordicts, got {type(data).__name__}. For other "
                 "data, use ReplayBuffer."
             )
-        if GENERATION in data.keys():  # noqa: SIM118
-            return data.exclude("index", GENERATION, "priority_weight")
+        data = super()._unlabelled(data)
         return data.exclude("index") if "index" in data.keys() else data  # noqa: SIM118
 
     def _labelled(self, data: Any, index: Any, info: dict[NestedKey, Any]) -> Any:
         if not isinstance(data, TensorDictBase):
             return data
-        dims = (index[0] if type(index) is tuple else index).ndim
         if type(index) is tuple:
-            index = torch.stack(index, -1)
-        fits = (
-            type(data) is TensorDict and data.ndim == dims and data.device in (None, index.device)
-        )
-        for key, value in (*info.items(), ("index", index)):
-            if data.ndim > dims:  # each item is a batch
-                value = value[(slice(None),) * dims + (None,) * (data.ndim - dims)]
-                value = value.expand(*data.shape, *value.shape[data.ndim :]).contiguous()
-            if fits and type(key) is str and value.is_cpu:
-                entries(data)[key] = value
-            else:
-                data.set(key, value)
+            label(data, {**info, "index": torch.stack(index, -1)}, index[0].ndim)
+        else:
+            label(data, {**info, "index": index}, index.ndim)
         if GENERATION in info:
             stamp(data.get("index"), data.get(GENERATION), self._storage)
         return data

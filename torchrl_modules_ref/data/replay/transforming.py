@@ -7,6 +7,7 @@ from tensordict import TensorDict, TensorDictBase, is_tensor_collection
 from torch import Tensor, nn
 
 from torchrl_modules_ref._core.keys import as_key, key_path
+from torchrl_modules_ref.data.replay.multi_step import MultiStep
 
 Path = tuple[str, ...]
 
@@ -32,14 +33,26 @@ class Chain(nn.Module):
             self._links.insert(index, (link, invert))
 
     def forward(self, data: Any) -> Any:
-        return _through(self._links, data)
+        return self._part(data, slice(None))
+
+    @property
+    def _lookahead(self) -> int | None:
+        """The place of the ``MultiStep`` that acts on samples, if there is one."""
+        for place, (link, inverted) in enumerate(self._links):
+            if isinstance(link, MultiStep) and not inverted:
+                return place
+        return None
+
+    def _part(self, data: Any, part: slice) -> Any:
+        return _through(self._links[part], data, _named(self._links))
 
     def inv(self, data: Any) -> Any:
         if not self._links:
             return data
         if isinstance(data, TensorDictBase):
             data = data.copy()  # the caller's keeps its keys
-        return _through([(link, not inverted) for link, inverted in reversed(self._links)], data)
+        links = [(link, not inverted) for link, inverted in reversed(self._links)]
+        return _through(links, data, _named(links))
 
     def __len__(self) -> int:
         return len(self._links)
@@ -51,8 +64,7 @@ class Chain(nn.Module):
         return self._links[index][0]
 
 
-def _through(links: list[tuple[Any, bool]], data: Any) -> Any:
-    named = _named(links)
+def _through(links: list[tuple[Any, bool]], data: Any, named: set[Path]) -> Any:
     for link, backwards in links:
         data = _apply(link, backwards, data, named)
     return data

@@ -196,8 +196,10 @@ class RecurrentModule(TensorDictModuleBase):
         timeline = Timeline(tensordict, time, x.device, memories=self._state_keys)
         resumes = all(look_up(tensordict, key) is not None for key in self._state_keys)
         if timeline.is_out_of_order(resumes):
+            if resumes:
+                return x.new_ones(*x.shape[:-1], 1, dtype=torch.bool)
             store = f"Store {self._state_keys} with each step, as a collector does. Or else: "
-            timeline.refuse(self, IN_ORDER if resumes else store + IN_ORDER)
+            timeline.refuse(self, store + IN_ORDER)
         return _per_step(DONE, timeline.ends.roll(1, time).unsqueeze(-1), x)
 
 

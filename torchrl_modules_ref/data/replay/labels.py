@@ -1,0 +1,50 @@
+"""Writes what a sampler knows into a batch of tensordicts, and takes it out of one that comes back."""
+
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDict, TensorDictBase
+from tensordict.utils import expand_as_right
+from torch import Tensor
+
+from torchrl_modules_ref._core.compat.entries import entries, look_up
+from torchrl_modules_ref._core.keys import key_path
+from torchrl_modules_ref.data.replay.generations import GENERATION
+
+CPU = torch.device("cpu")
+
+
+def label(data: TensorDictBase, labels: dict[NestedKey, Tensor], dims: int) -> None:
+    """Sets entries that describe the items, which the first ``dims`` dimensions list."""
+    fits = type(data) is TensorDict and data.ndim == dims and data.device in (None, CPU)
+    for key, value in labels.items():
+        if data.ndim > dims:  # each item is a batch
+            value = value[(slice(None),) * dims + (None,) * (data.ndim - dims)]
+            value = value.expand(*data.shape, *value.shape[data.ndim :]).contiguous()
+        if fits and type(key) is str and value.is_cpu:
+            entries(data)[key] = value
+        else:
+            data.set(key, value)
+
+
+def unweighted(data: TensorDictBase) -> TensorDictBase:
+    """Drops a prioritized sample's labels, which hold for one draw only."""
+    return data.exclude(GENERATION, "priority_weight") if GENERATION in data.keys() else data  # noqa: SIM118
+
+
+def without(data: TensorDictBase, key: NestedKey) -> TensorDictBase:
+    """Drops an entry, and the nested tensordicts that held nothing else."""
+    path = key_path(key)
+    while len(path) > 1 and list(data.get(path[:-1]).keys()) == [path[-1]]:
+        path = path[:-1]
+    return data.exclude(path)
+
+
+def restored(data: TensorDictBase, key: NestedKey, stored: Any, where: Tensor) -> TensorDictBase:
+    """Gives some rows the stored value of a flag again, or drops a flag that is not stored."""
+    if (given := look_up(data, key)) is None:
+        return data
+    if stored is None:
+        return without(data, key)
+    rows = expand_as_right(where.to(given.device), given)
+    return data.copy().set(key, torch.where(rows, stored.to(given.device), given))
