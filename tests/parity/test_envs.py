@@ -77,9 +77,10 @@ def test_transforms(name):
             break_when_any_done=False,
         )
 
-    assert_same(*map(run, BOTH), atol=1e-4, rtol=1e-4) if name == "VecNorm" else assert_same(
-        *map(run, BOTH), **TOLERANCE
-    )
+    if name == "VecNorm":  # TorchRL's centres rewards
+        assert_same(*(run(p).exclude(("next", "reward")) for p in BOTH), atol=1e-4, rtol=1e-4)
+    else:
+        assert_same(*map(run, BOTH), **TOLERANCE)
 
 
 @pytest.mark.parametrize("name", ["VecNorm", "ObservationNorm", "RewardScaling"])
@@ -88,7 +89,11 @@ def test_normalisers_load_torchrls_state(name):
     THEIRS.TransformedEnv(toys(THEIRS, THEIRS)[0](), theirs).rollout(3)
     ours.load_state_dict(theirs.state_dict())
     data = TensorDict(observation=torch.randn(2), reward=torch.randn(1))
-    assert_same(ours(data.clone()), theirs(data.clone()), **TOLERANCE)
+    result, expected = ours(data.clone()), theirs(data.clone())
+    if name == "VecNorm":  # TorchRL's centres rewards
+        loc, scale = theirs.loc["reward"], theirs.scale["reward"]
+        expected["reward"] = data["reward"] / loc.hypot(scale)
+    assert_same(result, expected, **TOLERANCE)
 
 
 @pytest.mark.parametrize("flags", list(itertools.product([False, True], repeat=4)))

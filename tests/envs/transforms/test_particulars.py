@@ -129,6 +129,23 @@ def test_init_stats_sees_the_transforms_before_it(standard):
     assert (std.item(), mean.item()) == pytest.approx((1, 0), abs=0.1)
 
 
+def test_vecnorm_scales_a_reward_and_does_not_shift_it():
+    steps = E.GymEnv("CartPole-v1").append_transform(E.VecNorm()).rollout(5)
+    close(steps["next", "reward"], torch.ones(5, 1))
+    stored = TensorDict(next={"reward": [1.0, 7.0]}, x=[1.0, 7.0], batch_size=[2])
+    norm = E.VecNorm([("next", "reward"), "x"])
+    for transform in (lambda: norm, norm.to_observation_norm):
+        result = transform()(stored.clone())
+        close(result["next", "reward"], torch.tensor([1 / 5, 7 / 5]))
+        close(result["x"], torch.tensor([-1.0, 1.0]))
+
+
+def test_vecnorm_knows_a_reward_by_its_spec():
+    rename = E.RenameTransform(["reward"], ["score"])
+    env = E.GymEnv("CartPole-v1").append_transform(E.Compose(rename, E.VecNorm(["score"])))
+    close(env.rollout(3)["next", "score"], torch.ones(3, 1))
+
+
 def test_action_mask_makes_random_actions_legal():
     for env in (
         uneven().append_transform(E.ActionMask()),
@@ -260,7 +277,13 @@ def test_golden_state_dict_loads():
     golden, env = torch.load(GOLDEN / "transforms_state_v1.pt", weights_only=True), stateful()
     env.load_state_dict(golden["state"])
     step = env.step(steady(env)(TensorDict(batch_size=[2])))
-    close(step["next"].select("wide", "observation", "reward").to_dict(), golden["next"])
+    for key in ("wide", "observation"):
+        close(step["next", key], golden["next"][key])
+    # The file's reward is centred. The same sums lead from it to the one that is only scaled.
+    sums = env.transform[1].get_extra_state()
+    mean, square = (sums[f"reward_{x}"] / sums["reward_count"] for x in ("sum", "ssq"))
+    raw = golden["next"]["reward"] * (square - mean**2).sqrt() + mean
+    close(step["next", "reward"], (raw / square.sqrt()).float())
     golden["state"]._metadata["transform.transforms.1"]["version"] = 2
     with pytest.raises(RuntimeError, match="VecNorm has layout version 2"):
         env.load_state_dict(golden["state"])

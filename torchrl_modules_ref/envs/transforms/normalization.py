@@ -167,6 +167,7 @@ class VecNorm(Transform):
 
         \mu = S_1 / S_0, \qquad x' = (x - \mu) \big/ \sqrt{\max(S_2 / S_0 - \mu^2, \varepsilon)}
 
+    A reward is only scaled (:math:`\mu = 0`), because a shift would change what surviving is worth.
     The sums are float64. To normalise a batch of environments as one, put this after the batch.
 
     Args:
@@ -209,6 +210,7 @@ class VecNorm(Transform):
         self.decay, self.eps, self.frozen = decay, eps, False
         self.shapes = dict(zip(self.in_keys, shapes or (), strict=False))
         self._sums: dict[NestedKey, tuple[Tensor, ...]] = {}
+        self._rewards: set[NestedKey] = set()  # those that the environment has under other names
 
     def freeze(self) -> Self:
         """Stops updating the statistics, as for evaluation."""
@@ -226,18 +228,24 @@ class VecNorm(Transform):
 
     @property
     def loc(self) -> TensorDictBase:
-        """The mean of each entry."""
-        return TensorDict({key: self._statistics(self._sums[key])[0].float() for key in self._sums})
+        """The mean of each entry, and 0 for a reward."""
+        return TensorDict(
+            {key: self._statistics(key, self._sums[key])[0].float() for key in self._sums}
+        )
 
     @property
     def scale(self) -> TensorDictBase:
-        """The standard deviation of each entry."""
-        return TensorDict({key: self._statistics(self._sums[key])[1].float() for key in self._sums})
+        """The standard deviation of each entry, and the root mean square of a reward."""
+        return TensorDict(
+            {key: self._statistics(key, self._sums[key])[1].float() for key in self._sums}
+        )
 
     def to_observation_norm(self) -> Transform:
         """Returns fixed transforms that do what this one does now."""
         norms = [
-            ObservationNorm(*self._statistics(self._known(key)), [key], [out], standard_normal=True)
+            ObservationNorm(
+                *self._statistics(key, self._known(key)), [key], [out], standard_normal=True
+            )
             for key, out in zip(self.in_keys, self.out_keys, strict=True)
         ]
         return norms[0] if len(norms) == 1 else Compose(*norms)
@@ -264,6 +272,7 @@ class VecNorm(Transform):
     def _bind(self, inputs: Composite, outputs: Composite, masks: Masks) -> None:
         super()._bind(inputs, outputs, masks)
         self._specs_at(outputs, self.in_keys)
+        self._rewards = {key for key in self.in_keys if key in outputs["full_reward_spec"]}
 
     def _transform_spec(self, spec: TensorSpec) -> TensorSpec:
         return _unbounded_floats(spec)
@@ -296,7 +305,7 @@ class VecNorm(Transform):
                 sums[key] = (
                     self._known(key) if self.frozen else self._added(key, value, dims, masks[key])
                 )
-                mean, std = (x.to(value.device) for x in self._statistics(sums[key]))
+                mean, std = (x.to(value.device) for x in self._statistics(key, sums[key]))
                 dtype = value.dtype if value.is_floating_point() else torch.get_default_dtype()
                 results[out_key] = ((value - mean) / std).to(dtype)
         self._sums.update(sums)
@@ -329,7 +338,8 @@ class VecNorm(Transform):
             )
         return self._sums[key]
 
-    def _statistics(self, sums: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
+    def _statistics(self, key: NestedKey, sums: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
         total, squares, count = sums
-        mean = total / count[0]
+        is_reward = key in self._rewards or key_path(key)[-1] == "reward"
+        mean = torch.zeros_like(total) if is_reward else total / count[0]
         return mean, (squares / count[0] - mean.square()).clamp(min=self.eps).sqrt()
