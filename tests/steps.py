@@ -26,3 +26,9 @@ def assert_same(actual, expected, **tolerances):
     torch.testing.assert_close(
         dict(actual.items(True, True)), dict(expected.items(True, True)), **tolerances
     )
+
+
+def end_at_padding(steps):
+    """TorchRL's traces run on through padding, so it needs a flag where ours stop by the mask."""
+    padding = ~steps["collector", "mask"]
+    steps["next", "done"] = steps["next", "done"] | (padding | padding.roll(-1, -1)).unsqueeze(-1)

@@ -20,7 +20,7 @@ def three_steps(parts):
 
 
 def assert_among(batch, wanted):
-    rows = torch.searchsorted(wanted["serial"], batch["serial"].flatten())
+    rows = torch.searchsorted(wanted["serial"], batch["serial"].flatten().contiguous())
     got = batch.reshape(-1).exclude("index", "index_generation", "priority_weight")
     assert set(got.keys(True, True)) == set(wanted.keys(True, True))
     for key in got.keys(True, True):

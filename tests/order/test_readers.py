@@ -6,7 +6,7 @@ from tensordict.nn import TensorDictSequential
 from torch import nn
 from torch.testing import assert_close
 
-from tests.order.episodes import IDS, episode
+from tests.order.episodes import IDS, MASK, episode
 from torchrl_modules_ref import collectors, data, envs, modules, objectives
 from torchrl_modules_ref.objectives import value
 
@@ -125,3 +125,20 @@ def test_compiled_code_stops_a_trace_where_the_trajectory_changes():
     compiled = torch.compile(GAE, backend="eager", fullgraph=True)
     wanted = torch.cat([GAE(part)["advantage"] for part in steps.split([4, 3])])
     assert_close(compiled(steps.copy())["advantage"], wanted)
+
+
+def test_steps_that_are_masked_for_a_burn_in_still_build_the_memory():
+    gru = modules.GRUModule(2, 3, in_key="observation", out_key="features")
+    steps = episode(6).set("is_init", torch.zeros(6, 1, dtype=torch.bool))
+    with modules.set_recurrent_mode():
+        wanted = gru(steps.copy())["features"]
+        assert_close(gru(steps.set(MASK, torch.arange(6) > 2))["features"], wanted)
+
+
+@pytest.mark.parametrize("fill", [torch.zeros_like, torch.clone])
+def test_padding_that_seems_to_follow_is_no_step(fill):
+    steps = episode(4).set(MASK, torch.ones(4, dtype=torch.bool))
+    steps["next", "observation"][-1] = fill(steps["observation"][-1])
+    padding = steps[-1:].apply(fill).set(MASK, torch.tensor([False]))
+    padding["next", "reward"] += 100
+    assert_close(GAE(torch.cat([steps, padding]))["advantage"][:4], GAE(steps)["advantage"])

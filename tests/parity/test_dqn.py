@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.parity.packages import BOTH, OURS, THEIRS, TOLERANCE
-from tests.steps import assert_same, random_steps
+from tests.steps import assert_same, end_at_padding, random_steps
 
 
 def twins(encoding, estimator="TD0", **options):
@@ -48,6 +48,8 @@ def test_values_priorities_and_gradients(encoding, options, extra):
         data[extra] = {"priority_weight": counts / 3, "steps_to_next_obs": counts}.get(
             extra, counts > 1
         )
+    if extra == ("collector", "mask"):
+        end_at_padding(data)
 
     def run(loss):
         steps = data.clone()

@@ -14,6 +14,7 @@ from torch.testing import assert_close
 from tests.objectives.cases import gathered, gradients, total
 from tests.objectives.networks import continuous_steps
 from tests.parity.packages import THEIRS, TOLERANCE
+from tests.steps import end_at_padding
 
 CASES = gathered()
 EXTRAS = {
@@ -79,6 +80,8 @@ def outcomes(case, options=(), extra=None, batch=(4, 6), edit=None, count=None, 
     if extra:
         key, entry = EXTRAS[extra]
         steps.set(key, entry(counts.fill_(count) if count else counts))
+    if extra == "mask" and case.needs_time and "mask" not in case.differs:
+        end_at_padding(steps)
     for name, weight in theirs.named_parameters():  # away from the targets
         if "network" in name or "model" in name:
             weight.data += shift * torch.randn_like(weight.data)

@@ -7,8 +7,9 @@ stretches of steps. If most rows are cut off by one, they have been shuffled.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import NoReturn, Self, TypeAlias
+from weakref import WeakKeyDictionary
 
 import torch
 from tensordict import TensorDictBase
@@ -28,6 +29,9 @@ IN_ORDER = (
     f"observations are augmented or made up, mark each sequence's last step in {SLICE_END}."
 )
 
+# The shapes that each reader has found in order on an accelerator, where a check means a wait.
+_passed: WeakKeyDictionary[object, set[torch.Size]] = WeakKeyDictionary()
+
 # Reads an entry of the earlier (0) or the later (1) row of each pair, as [*pairs, features].
 Reader: TypeAlias = Callable[[Key, int], Tensor | None]
 
@@ -35,10 +39,26 @@ Reader: TypeAlias = Callable[[Key, int], Tensor | None]
 def announced(read: Reader, done: Key = DONE) -> list[Tensor]:
     """Lists the flags that part each pair of rows. One agent's end does not part a team's."""
     flags = read(done, 0), read(SLICE_END, 0), read(INIT, 1)
-    masks = read(MASK, 0), read(MASK, 1)
-    return [x.bool().all(-1) for x in flags if x is not None] + [
-        ~x.bool().any(-1) for x in masks if x is not None
-    ]
+    return [x.bool().all(-1) for x in flags if x is not None]
+
+
+def padded(read: Reader, observations: Callable[[], Sequence[Key]]) -> list[Tensor]:
+    """Lists which pairs hold padding.
+
+    A mask may also keep real steps out of a loss, as in a burn-in. Those move to another state, and
+    join up with their neighbour, where zeros or copies of a step do not do both.
+    """
+    if (earlier := read(MASK, 0)) is None or (later := read(MASK, 1)) is None:
+        return []
+    keys, cuts = observations(), []
+    gaps = mismatched(read, keys)
+    for side, mask in enumerate((earlier, later)):
+        hidden = ~mask.bool().any(-1)
+        if gaps:
+            moves = mismatched(partial(_on_side, read, side), keys)
+            hidden = hidden & (reduce(torch.logical_or, gaps) | ~reduce(torch.logical_or, moves))
+        cuts.append(hidden)
+    return cuts
 
 
 def changed(read: Reader, ids: Iterable[Key] = IDS) -> list[Tensor]:
@@ -117,19 +137,19 @@ class Timeline:
         self._length = steps.shape[dim]
         shape = (*steps.shape[:dim], max(self._length - 1, 0), *steps.shape[dim + 1 :])
         self._never = torch.zeros(shape, dtype=torch.bool, device=device)
-        self._closed = self._any(announced(self._read, done))
-        self._observations: list[Key] = []
         later = look_up(steps, "next")
+        keys = observations_among(
+            later.keys(True, True) if isinstance(later, TensorDictBase) else ()
+        )
+        self._observations = keys = [key for key in keys if key not in (*outputs, *memories)]
+        self._closed = self._any(announced(self._read, done) + padded(self._read, lambda: keys))
         # A slice sampler has seen the stored steps, and what came after it may have changed them.
-        if not isinstance(later, TensorDictBase) or look_up(steps, SLICE_END) is not None:
-            memories = ()
-        else:
-            keys = observations_among(later.keys(True, True))
-            self._observations = [key for key in keys if key not in (*outputs, *memories)]
+        if look_up(steps, SLICE_END) is not None:
+            self._observations, memories = [], ()
         jumps, apart = self._any(self._jumps()), self._any(changed(self._read))
         differs = self._any(mismatched(self._read_ahead, self._observations))
         if memories and any(self._entry(next_key(key)) is not None for key in memories):
-            moved = self._any(mismatched(lambda key, _: self._read(key, 0), self._observations))
+            moved = self._any(mismatched(partial(_on_side, self._read, 0), self._observations))
             in_doubt = ~self._most(moved & ~differs)
             for key in memories:
                 left, found = self._read_ahead(next_key(key), 0), self._read_ahead(key, 1)
@@ -146,18 +166,26 @@ class Timeline:
         """Whether each row is the last of its sequence, in the batch's shape."""
         return self._with_last(self._closed | self._breaks)
 
-    def is_out_of_order(self, resumes: bool = False) -> bool:
+    def is_out_of_order(self, reader: object, resumes: bool = False) -> bool:
         """Whether most rows do not follow the one before. Never where values cannot be read.
 
         Args:
+            reader: Who asks. On an accelerator, only its first batch of each shape is looked at.
             resumes: Whether the reader can start again at any break, and so minds only those that
                 :attr:`ends` misses.
         """
         if not is_readable(self._breaks):
             return False
+        waits = not (self._breaks.is_cpu or isinstance(reader, str))
+        passed = _passed.setdefault(reader, set()) if waits else set()
+        if self.steps.shape in passed:
+            return False
         if not resumes and self._most(self._breaks):
             return True
-        return not self._believed and not self._closed.all() and self._reappear()
+        if not self._believed and not self._closed.all() and self._reappear():
+            return True
+        passed.add(self.steps.shape)
+        return False
 
     def refuse(self, reader: object, fix: str = IN_ORDER) -> NoReturn:
         raise ValueError(
@@ -167,7 +195,7 @@ class Timeline:
         )
 
     def checked(self, reader: object, fix: str = IN_ORDER) -> Self:
-        if self.is_out_of_order():
+        if self.is_out_of_order(reader):
             self.refuse(reader, fix)
         return self
 
@@ -182,7 +210,8 @@ class Timeline:
             if now is not None and later is not None and now.shape == later.shape:
                 weights = torch.arange(1, now.shape[-1] + 1, device=now.device).log1p()
                 now, later = ((x * weights).sum(-1) for x in (now, later))
-                if 2 * (torch.isin(later, now) & (later != now)).sum() > now.numel():
+                elsewhere = (later != now) & (later != now.roll(-1, self.dim))
+                if 2 * (torch.isin(later, now) & elsewhere).sum() > now.numel():
                     return True
         return False
 
@@ -242,6 +271,10 @@ def numbered(ids: Iterable[object], codes: dict[object, int] | None = None) -> T
     """Turns ids of any kind into integers that are equal where they are."""
     codes = {} if codes is None else codes
     return torch.tensor([codes.setdefault(x, len(codes)) for x in ids], dtype=torch.long)
+
+
+def _on_side(read: Reader, side: int, key: Key, _: int) -> Tensor | None:
+    return read(key, side)
 
 
 def _is_signal_or_output(name: str) -> bool:

@@ -110,7 +110,8 @@ def _outline(batch: Any) -> Any:
     if isinstance(batch, torch.Tensor):
         return list(batch.shape)
     whole = batch["floats"][:, 0] % 256 == batch["nested", "image"][:, 0, 0, 0]
-    return {key: list(x.shape) for key, x in batch.items(True, True)} | {"whole": whole.cpu()}
+    shared = batch.exclude(("collector", "slice_end"))  # a mark that only ours writes
+    return {key: list(x.shape) for key, x in shared.items(True, True)} | {"whole": whole.cpu()}
 
 
 def _buffer(side: Side, storage: str, sampler: str, size: int, batch: int = BATCH) -> Any:

@@ -17,6 +17,8 @@ CPU = torch.device("cpu")
 def label(data: TensorDictBase, labels: dict[NestedKey, Tensor], dims: int) -> None:
     """Sets entries that describe the items, which the first ``dims`` dimensions list."""
     fits = type(data) is TensorDict and data.ndim == dims and data.device in (None, CPU)
+    if data.device not in (None, CPU):
+        labels = _moved(labels, data.device)
     for key, value in labels.items():
         if data.ndim > dims:  # each item is a batch
             value = value[(slice(None),) * dims + (None,) * (data.ndim - dims)]
@@ -25,6 +27,17 @@ def label(data: TensorDictBase, labels: dict[NestedKey, Tensor], dims: int) -> N
             entries(data)[key] = value
         else:
             data.set(key, value)
+
+
+def _moved(labels: dict[NestedKey, Tensor], device: torch.device) -> dict[NestedKey, Tensor]:
+    """Sends those of one shape and dtype in one copy."""
+    groups: dict[object, list[NestedKey]] = {}
+    for key, value in labels.items():
+        groups.setdefault((value.shape, value.dtype, value.device), []).append(key)
+    moved: dict[NestedKey, Tensor] = {}
+    for keys in groups.values():
+        moved |= zip(keys, torch.stack([labels[key] for key in keys]).to(device), strict=True)
+    return moved
 
 
 def unweighted(data: TensorDictBase) -> TensorDictBase:

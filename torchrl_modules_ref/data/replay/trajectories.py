@@ -1,6 +1,7 @@
 """Finds the trajectories in a storage, at a cost that follows the writes and not its size."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -45,7 +46,7 @@ class Boundaries:
         if self.are_chosen:
             cuts += timeline.changed(read, self.ids)  # type: ignore[arg-type]
         else:
-            cuts += timeline.announced(read)
+            cuts += timeline.announced(read) + timeline.padded(read, partial(self._keys, storage))
             cuts += timeline.changed(read) or self._mismatched(storage, read)
         if not cuts:
             raise KeyError(
@@ -57,13 +58,16 @@ class Boundaries:
             result = result | cut.numpy(force=True).reshape(shape)
         return result
 
-    def _mismatched(self, storage: Storage, read: timeline.Reader) -> list[Tensor]:
+    def _keys(self, storage: Storage) -> list[Key]:
         if self._observations[0] != storage._edits:
             later = storage._entry("next", torch.zeros(1, dtype=torch.long))
             later = TensorDict(later) if isinstance(later, dict) else later
             keys = later.keys(True, True) if isinstance(later, TensorDictBase) else ()
             self._observations = storage._edits, timeline.observations_among(keys)
-        cuts = timeline.mismatched(read, self._observations[1])
+        return self._observations[1]
+
+    def _mismatched(self, storage: Storage, read: timeline.Reader) -> list[Tensor]:
+        cuts = timeline.mismatched(read, self._keys(storage))
         # After MultiStep, a step that looks further ahead had a successor when it was written.
         far = read("nonterminal", 0) if cuts else None
         return cuts if far is None else [cut & ~far.any(-1) for cut in cuts]

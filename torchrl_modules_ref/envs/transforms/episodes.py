@@ -10,10 +10,11 @@ from torchrl_modules_ref._core.compat.entries import is_short_column, look_up, p
 from torchrl_modules_ref._core.keys import as_key, key_path, next_key
 from torchrl_modules_ref._core.recurrence.forms import solve
 from torchrl_modules_ref._core.recurrence.inputs import as_values
+from torchrl_modules_ref._core.timeline import time_dim
 from torchrl_modules_ref.data import Bounded, Composite, TensorSpec, Unbounded
 from torchrl_modules_ref.envs.layout import done_groups, in_group
 from torchrl_modules_ref.envs.transform import KeyList, Masks, Transform, paired
-from torchrl_modules_ref.envs.transforms.time_axis import ages, episode_ends, time_dim
+from torchrl_modules_ref.envs.transforms.time_axis import ages, episode_ends
 
 
 def _zeros(spec: TensorSpec, tensordict: TensorDictBase, batch_dims: int) -> Tensor:

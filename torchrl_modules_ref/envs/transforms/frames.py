@@ -8,10 +8,11 @@ from torch import Tensor
 from torchrl_modules_ref._core.checks import check_choice, check_positive_int
 from torchrl_modules_ref._core.compat.entries import choose
 from torchrl_modules_ref._core.keys import as_key, key_path
+from torchrl_modules_ref._core.timeline import time_dim
 from torchrl_modules_ref.data import Bounded, Composite, TensorSpec
 from torchrl_modules_ref.data.specs.derived import spec_through
 from torchrl_modules_ref.envs.transform import KeyList, Masks, Transform, check_negative
-from torchrl_modules_ref.envs.transforms.time_axis import ages, episode_ends, time_dim
+from torchrl_modules_ref.envs.transforms.time_axis import ages, episode_ends
 
 
 class CatFrames(Transform):

@@ -9,10 +9,10 @@ from torchrl_modules_ref._core.compat.tracing import is_readable
 from torchrl_modules_ref._core.keys import as_key
 from torchrl_modules_ref._core.recurrence.forms import solve
 from torchrl_modules_ref._core.recurrence.inputs import as_coefficient, as_values
-from torchrl_modules_ref._core.timeline import MASK
+from torchrl_modules_ref._core.timeline import MASK, time_dim
 from torchrl_modules_ref.data import Composite
 from torchrl_modules_ref.envs.transform import KeyList, Masks, Transform
-from torchrl_modules_ref.envs.transforms.time_axis import done_flags, episode_ends, time_dim
+from torchrl_modules_ref.envs.transforms.time_axis import done_flags, episode_ends
 
 
 class Reward2GoTransform(Transform):

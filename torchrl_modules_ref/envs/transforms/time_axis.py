@@ -8,8 +8,6 @@ from torchrl_modules_ref._core.checks import require
 from torchrl_modules_ref._core.keys import key_path, next_key
 from torchrl_modules_ref._core.timeline import Timeline, time_dim
 
-__all__ = ["ages", "done_flags", "episode_ends", "time_dim"]
-
 
 def done_flags(tensordict: TensorDictBase, reader: object, key: NestedKey) -> Tensor:
     """Returns, in the batch shape, whether a flag under ``"next"`` is set."""

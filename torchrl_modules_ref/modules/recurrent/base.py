@@ -195,7 +195,7 @@ class RecurrentModule(TensorDictModuleBase):
             return (positions(x, time) == 0).expand(*x.shape[:-1], 1)
         timeline = Timeline(tensordict, time, x.device, memories=self._state_keys)
         resumes = all(look_up(tensordict, key) is not None for key in self._state_keys)
-        if timeline.is_out_of_order(resumes):
+        if timeline.is_out_of_order(self, resumes):
             if resumes:
                 return x.new_ones(*x.shape[:-1], 1, dtype=torch.bool)
             store = f"Store {self._state_keys} with each step, as a collector does. Or else: "

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from tensordict import TensorDictBase
@@ -237,7 +237,7 @@ class ValueEstimatorBase(ModuleWithCoefficients):
         reward = require(tensordict, next_key(keys.reward), self)
         done = require(tensordict, next_key(keys.done), self)
         flags = next_key(keys.done), next_key(keys.terminated)
-        terminated = terminations(partial(look_up, tensordict), *flags)
+        terminated = cast(Tensor, terminations(partial(look_up, tensordict), *flags))
         if next_value is None:
             next_value = self._value(self._with_time_named(tensordict, None), params, at_next=True)
         check_same_shape(next_key(keys.reward), reward, next_key(keys.value), next_value)
@@ -273,11 +273,13 @@ class ValueEstimatorBase(ModuleWithCoefficients):
                 "their rewards again. Use TD0Estimator on them, or leave MultiStep out."
             )
         timeline = Timeline(tensordict, dim, done.device, next_key(keys.done), [keys.value])
-        if timeline.is_out_of_order() and getattr(self, "lmbda", 1) != 0:
+        if timeline.is_out_of_order(self) and getattr(self, "lmbda", 1) != 0:
             timeline.refuse(self, SHUFFLED)
         ends = done | expand_as_right(timeline.ends, done)
-        real = self._real(tensordict, done)
-        return ends if real is None else ends | ~real.roll(-1, dim)
+        mask = look_up(tensordict, MASK)
+        if mask is None or mask.numel() == tensordict.numel():
+            return ends
+        return ends | ~aligned(MASK, mask.bool(), done, shared=True).roll(-1, dim)  # for each agent
 
     def _real(self, tensordict: TensorDictBase, samples: Tensor) -> Tensor | None:
         """Returns which of the samples are not padding, or ``None`` if all are."""

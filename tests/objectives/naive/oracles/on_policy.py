@@ -69,7 +69,8 @@ def clip_ppo_with_gae(net, target, b):
         v, v2 = net.value(b.s).squeeze(-1), net.value(b.s2).squeeze(-1)
     b.advantage = b.r + b.discount * v2 - v
     for t in reversed(range(v.shape[-1] - 1)):
-        b.advantage[:, t] += GAMMA * LAMBDA * ~b.done[:, t] * b.advantage[:, t + 1]
+        goes_on = ~b.done[:, t] & b.mask[:, t + 1]
+        b.advantage[:, t] += GAMMA * LAMBDA * goes_on * b.advantage[:, t + 1]
     b.value_target = b.advantage + v
     return clip_ppo(net, target, b)
 
