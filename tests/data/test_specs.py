@@ -215,3 +215,23 @@ def test_composite_as_a_dictionary():
 def test_bad_input(make, error, message):
     with pytest.raises(error, match=message):
         make()
+
+
+@pytest.mark.parametrize(
+    ("spec", "raw", "index"),
+    [(Categorical(3, start=-1), 1, 2), (MultiCategorical([2, 3], start=[5, -1]), [5, 1], [0, 2])],
+)
+def test_a_start_survives_a_change_of_encoding(spec, raw, index):
+    vectors = spec.to_one_hot_spec()
+    assert (
+        spec.encode(raw).tolist() == vectors.to_categorical(vectors.encode(raw)).tolist() == index
+    )
+    assert vectors.to_numpy(vectors.encode([raw, raw])).tolist() == [raw, raw]
+    assert vectors.to_categorical_spec() == spec
+
+
+def test_a_bad_start_is_refused():
+    with pytest.raises(TypeError, match="start must be integers"):
+        Categorical(3, start=0.5)
+    with pytest.raises(ValueError, match="does not broadcast"):
+        MultiCategorical([2, 3], start=[1, 2, 3])

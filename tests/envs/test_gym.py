@@ -79,6 +79,27 @@ def test_every_space_goes_there_and_back(space, categorical, batching):
     assert env.rollout(5, echo, break_when_any_done=False)["next", "reward"].all()
 
 
+OFFSET = [
+    SPACES["discrete"],
+    SPACES["multi-discrete"],
+    spaces.Tuple([spaces.Discrete(3), spaces.Discrete(3, start=4)]),
+    spaces.Tuple([spaces.Discrete(2, start=1), spaces.Discrete(3, start=-1)]),
+]
+
+
+@pytest.mark.parametrize("space", OFFSET, ids=repr)
+@pytest.mark.parametrize("categorical", [False, True])
+def test_the_specs_convert_raw_values_as_the_wrapper_does(space, categorical):
+    space.seed(0)
+    env = GymWrapper(simulator := Echo(space), categorical)
+    batch = SerialEnv(2, lambda: GymWrapper(Echo(space), categorical))
+    for specs in (env.observation_spec, batch.observation_spec[1].clone()):
+        observation, spec = env.reset()["observation"], specs["observation"]
+        assert (spec.encode(simulator.last) == observation).all()
+        raw = spec.to_numpy(observation)
+        assert np.array_equal(list(raw.values()) if isinstance(raw, dict) else raw, simulator.last)
+
+
 @pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1", "Blackjack-v1", "ALE/Pong-v5"])
 def test_trajectory_equals_the_raw_simulators(name):
     env = GymEnv(name, categorical_action_encoding=True, max_episode_steps=14)

@@ -131,21 +131,6 @@ def test_a_saturated_actor_has_ratios_of_one():
     )
 
 
-def test_one_warning_when_the_spec_and_the_distribution_have_other_bounds(no_warnings):
-    def make(bound, **options):
-        spec = Bounded(-bound, bound, (2,))
-        return m.ProbabilisticActor(
-            constant(5, 1), ["loc", "scale"], spec=spec, distribution_class=m.TanhNormal, **options
-        )
-
-    with pytest.warns(UserWarning, match=r"distribution_kwargs=\{'low': spec.space.low") as caught:
-        actor = make(2)
-    assert len(caught) == 1
-    assert actor(observed())["action"].max() <= 1
-    make(1)
-    assert make(2, distribution_kwargs={"low": -2, "high": 2})(observed())["action"].max() > 1.9
-
-
 def test_composite_actions():
     def parameters(x):
         return TensorDict(

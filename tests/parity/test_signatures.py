@@ -51,7 +51,9 @@ def test_same_paths_arguments_order_and_defaults(name):
     assert set(theirs) - set(ours) == left_out
     if name in TABLE["reordered"]:
         return
-    shared = [key for key in theirs if key in ours]
+    ranged = TABLE["range_defaults"].get(name, [])
+    assert all(ours[key].default is None is not theirs[key].default for key in ranged)
+    shared = [key for key in theirs if key in ours and key not in ranged]
     assert [default(ours[key]) for key in shared] == [default(theirs[key]) for key in shared]
     # A positional call means the same here, as far as the first argument that is left out.
     positional = [

@@ -52,6 +52,13 @@ class ModuleWithCoefficients(TensorDictModuleBase):
         else:
             super().__setattr__(name, value)
 
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        for name in self._coefficients:  # one saved number serves each element
+            saved, own = state.get(prefix + name), buffer_slots(self)[name]
+            if isinstance(saved, Tensor) and own.ndim and not saved.ndim:
+                state[prefix + name] = saved.expand(own.shape).clone()
+        super()._load_from_state_dict(state, prefix, *args)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         exact = {id(buffer_slots(self)[name]) for name in self._coefficients}
 

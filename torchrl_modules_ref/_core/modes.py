@@ -69,6 +69,8 @@ class _ThreadModes(threading.local):
         self.in_loss = False
         # The loss whose method is running.
         self.loss: object = None
+        # A mask that is false for the padding in the windows that transformers are given.
+        self.real_steps: Any = None
 
 
 thread_modes = _ThreadModes()
@@ -88,6 +90,19 @@ class replaying:
 
     def __exit__(self, *exception: object) -> None:
         thread_modes.recurrent, thread_modes.in_loss, thread_modes.loss = self.previous
+
+
+class padded:
+    """A block in which Decision Transformers pass over the steps where a mask is false."""
+
+    def __init__(self, real_steps: object) -> None:
+        self.real_steps = real_steps
+
+    def __enter__(self) -> None:
+        self.previous, thread_modes.real_steps = thread_modes.real_steps, self.real_steps
+
+    def __exit__(self, *exception: object) -> None:
+        thread_modes.real_steps = self.previous
 
 
 def _in_these_modes(function: Callable[..., Any]) -> Callable[..., Any]:

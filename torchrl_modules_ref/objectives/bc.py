@@ -1,12 +1,14 @@
 """Behaviour cloning."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from torchrl_modules_ref.functional import action_value, cross_entropy, distance_loss
+from torchrl_modules_ref.modules import DecisionTransformer
 from torchrl_modules_ref.objectives.common import LossModule
 from torchrl_modules_ref.objectives.toolkit import (
     Key,
@@ -16,6 +18,7 @@ from torchrl_modules_ref.objectives.toolkit import (
     check_same_shape,
     log_prob,
     takes_tensors,
+    without_padding,
 )
 
 
@@ -94,6 +97,9 @@ class BCLoss(LossModule):
         self.loss_function = "l2" if loss_function == "mse" else loss_function
         self.actor = self.add_network("actor_network", actor_network)
         self.is_stochastic = bool(self.actor.distribution_keys)
+        self.reads_windows = any(
+            isinstance(x, DecisionTransformer) for x in actor_network.modules()
+        )
         self.declare_outputs(["loss_bc"])
 
     @property
@@ -129,7 +135,8 @@ class BCLoss(LossModule):
             tensor(2.7726)
         """
         step, key = Step(self, tensordict), self.tensor_keys.pad_mask
-        errors = self._errors(step)
+        with without_padding(step) if self.reads_windows else nullcontext(step) as seen:
+            errors = self._errors(seen)
         real = None if key is None else ~aligned(key, step.read(key).bool(), errors, shared=True)
         return self.pack({"loss_bc": step.reduce(errors, real)}, step)
 

@@ -46,7 +46,8 @@ class TD3Loss(LossModule):
         bounds: The lowest and the highest action. Give these or ``action_spec``.
         num_qvalue_nets: The number of critics.
         policy_noise: The deviation :math:`\sigma` of the target's noise, in the action's units.
-        noise_clip: Its limit :math:`c`, in the same units.
+            Defaults to 0.2 of each element's half-range, which is the paper's 0.2 for ±1.
+        noise_clip: Its limit :math:`c`, in the same units. Defaults to 0.5 of the half-range.
         loss_function: The critics' distance :math:`\ell`: ``"l1"``, ``"l2"`` or ``"smooth_l1"``.
         delay_actor: Whether to keep a target actor.
         delay_qvalue: Whether to keep target critics.
@@ -87,12 +88,12 @@ class TD3Loss(LossModule):
         >>> out["loss_actor"].item(), out["state_action_value_actor"]
         (-9.0, tensor([9., 6.]))
 
-        With room to move, the next action is 4 plus noise of deviation 0.2, cut off at ±0.5.
+        Within 4 ± 2, the next action is 4 plus noise of deviation 0.2 × 2, cut off at ±0.5 × 2.
 
-        >>> loss = TD3Loss(actor, critics, bounds=(-9, 9))
+        >>> loss = TD3Loss(actor, critics, bounds=(2, 6))
         >>> noise = loss(data.expand(10_000))["next_state_value"] - (4 + 4)
         >>> round(noise.std().item(), 1), noise.min().item(), noise.max().item()
-        (0.2, -0.5, 0.5)
+        (0.4, -1.0, 1.0)
     """
 
     @dataclass
@@ -114,8 +115,8 @@ class TD3Loss(LossModule):
         action_spec: TensorSpec | None = None,
         bounds: tuple[float | Tensor, float | Tensor] | None = None,
         num_qvalue_nets: int = 2,
-        policy_noise: float = 0.2,
-        noise_clip: float = 0.5,
+        policy_noise: float | None = None,
+        noise_clip: float | None = None,
         loss_function: str = "smooth_l1",
         delay_actor: bool = True,
         delay_qvalue: bool = True,
@@ -141,11 +142,27 @@ class TD3Loss(LossModule):
         low, high = _limits(action_spec, bounds)
         self.register_buffer("min_action", low.to(self.weights_device, copy=True))
         self.register_buffer("max_action", high.to(self.weights_device, copy=True))
-        self.register_coeff_buffer("policy_noise", policy_noise, within=(0, math.inf))
-        self.register_coeff_buffer("noise_clip", noise_clip, within=(0, math.inf))
+        half = self.half_range
+        for name, given, share in (
+            ("policy_noise", policy_noise, 0.2),
+            ("noise_clip", noise_clip, 0.5),
+        ):
+            if given is None:
+                self.register_coeff_buffer(name, share * half, device=self.min_action.device)
+            else:
+                self.register_coeff_buffer(name, given, within=(0, math.inf))
         metrics = ["pred_value", "state_action_value_actor", "next_state_value", "target_value"]
         self.declare_outputs(["loss_actor", "loss_qvalue", *metrics])
         self.make_value_estimator()
+
+    @property
+    def half_range(self) -> Tensor:
+        """Half of each element's range, or 1 without bounds. One number if all are alike."""
+        if self.min_action.is_meta:
+            return torch.ones((), dtype=torch.float64, device="cpu")
+        width = self.max_action.cpu().double() - self.min_action.cpu().double()
+        half = torch.where(width < torch.finfo(torch.float32).max, width / 2, 1)
+        return half.max() if half.min() == half.max() else half
 
     @takes_tensors
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:

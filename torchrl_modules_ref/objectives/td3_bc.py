@@ -38,8 +38,10 @@ class TD3BCLoss(TD3Loss):
         bounds: The lowest and the highest action. Give these or ``action_spec``.
         num_qvalue_nets: The number of critics.
         policy_noise: The deviation :math:`\sigma` of the target's noise, in the action's units.
-        noise_clip: Its limit :math:`c`, in the same units.
-        alpha: The weight :math:`\alpha` of the critic. At 0 the actor only imitates.
+            Defaults to 0.2 of each element's half-range, which is the paper's 0.2 for ±1.
+        noise_clip: Its limit :math:`c`, in the same units. Defaults to 0.5 of the half-range.
+        alpha: The weight :math:`\alpha` of the critic. At 0 the actor only imitates. Defaults
+            to the paper's 2.5 times the mean squared half-range, since the distance grows with that.
         loss_function: The critics' distance :math:`\ell`: ``"l1"``, ``"l2"`` or ``"smooth_l1"``.
         delay_actor: Whether to keep a target actor.
         delay_qvalue: Whether to keep target critics.
@@ -89,9 +91,9 @@ class TD3BCLoss(TD3Loss):
         action_spec: TensorSpec | None = None,
         bounds: tuple[float | Tensor, float | Tensor] | None = None,
         num_qvalue_nets: int = 2,
-        policy_noise: float = 0.2,
-        noise_clip: float = 0.5,
-        alpha: float = 2.5,
+        policy_noise: float | None = None,
+        noise_clip: float | None = None,
+        alpha: float | None = None,
         loss_function: str = "smooth_l1",
         delay_actor: bool = True,
         delay_qvalue: bool = True,
@@ -115,6 +117,7 @@ class TD3BCLoss(TD3Loss):
             reduction=reduction,
             use_prioritized_weights=use_prioritized_weights,
         )
+        alpha = 2.5 * self.half_range.square().mean().item() if alpha is None else alpha
         self.register_coeff_buffer("alpha", alpha, within=(0, math.inf))
         self.out_keys = [*self.out_keys[:2], "bc_loss", "lmbd", *self.out_keys[2:]]
 

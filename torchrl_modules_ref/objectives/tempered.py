@@ -14,6 +14,7 @@ from torchrl_modules_ref.data import Composite, TensorSpec
 from torchrl_modules_ref.functional import temperature_loss
 from torchrl_modules_ref.objectives.common import LossModule
 from torchrl_modules_ref.objectives.toolkit import Action, Step, log_prob
+from torchrl_modules_ref.objectives.toolkit.likelihoods import heads
 
 
 class TemperedLoss(LossModule):
@@ -59,6 +60,7 @@ class TemperedLoss(LossModule):
             max_alpha: Its upper bound.
             fixed_alpha: Whether to keep it as it is.
             target_entropy: The entropy to aim for. ``"auto"`` is minus the size of one agent's action.
+                That suits a range of ±1, so each narrower element adds the log of its half-width.
             action_spec: Gives that size until the first :meth:`draw`. Defaults to the spec of
                 ``actor_network``.
         """
@@ -125,13 +127,18 @@ class TemperedLoss(LossModule):
     def draw(self, policy: Distribution) -> tuple[Action, Tensor]:
         """Returns a differentiable action, and its log-probability.
 
-        The action's shape gives the automatic target entropy, which a spec can only suggest.
+        The action's shape and bounds give the automatic target entropy, which a spec can only suggest.
         """
         action: Tensor | TensorDictBase = policy.rsample()
         log_pi = log_prob(policy, action)
         if self._automatic:
-            parts = [action] if isinstance(action, Tensor) else action.values(True, True)
-            self._target_entropy.fill_(-sum(x.shape[log_pi.ndim :].numel() for x in parts))
+            if isinstance(action, Tensor):
+                parts = [(action, policy)]
+            else:
+                parts = [(action.get(key), head) for key, head in heads(policy).items()]
+            self._target_entropy.fill_(
+                sum(x.shape[log_pi.ndim :].numel() * (_narrowing(head) - 1) for x, head in parts)
+            )
         return action, log_pi
 
     def alpha_loss(self, log_prob: Tensor) -> Tensor:
@@ -142,6 +149,14 @@ class TemperedLoss(LossModule):
         """Returns ``"loss_alpha"``, and the metrics ``"alpha"`` and ``"entropy"``."""
         loss = step.reduce(self.alpha_loss(log_prob))
         return {"loss_alpha": loss, "alpha": self.alpha, "entropy": -step.average(log_prob)}
+
+
+def _narrowing(policy: Distribution) -> Tensor | float:
+    """Returns the entropy that an element loses, on average, to bounds narrower than ±1."""
+    low, high = getattr(policy, "low", -1), getattr(policy, "high", 1)
+    if isinstance(half := (high - low) / 2, Tensor):
+        return half.detach().clamp(max=1).log().mean()
+    return math.log(min(half, 1))
 
 
 def _size(spec: TensorSpec | None) -> float:

@@ -16,6 +16,7 @@ from torch.distributions import Distribution
 from torch.nn.modules.module import _has_any_global_hook
 
 from torchrl_modules_ref._core.dispatching import dispatched
+from torchrl_modules_ref._core.keys import key_path
 
 has_global_hooks = _has_any_global_hook
 
@@ -79,6 +80,23 @@ class FinishingSampler(ProbabilisticTensorDictModule):
     def _write_log_prob(self, given: TensorDictBase, written: TensorDictBase) -> None:
         """Scores the value in ``given``, and draws none."""
         super().forward(given, written, _requires_sample=False)
+
+
+class SamplingSequence(TensorDictSequential):
+    """tensordict's sequence, where writing ``("params", "loc")`` gives a distribution ``"params"``."""
+
+    def _compute_in_and_out_keys(
+        self, modules: list[TensorDictModuleBase]
+    ) -> tuple[list[NestedKey], list[NestedKey]]:
+        in_keys, out_keys = super()._compute_in_and_out_keys(modules)
+        groups: set[tuple[str, ...]] = set()
+        needed: set[NestedKey] = set()
+        for module in modules:
+            # Any other module may want the rest of the group, as with "agents".
+            draws = isinstance(module, ProbabilisticTensorDictModule)
+            needed.update(key for key in module.in_keys if not (draws and key_path(key) in groups))
+            groups.update(x[:n] for x in map(key_path, module.out_keys) for n in range(1, len(x)))
+        return [key for key in in_keys if key in needed], out_keys
 
 
 def has_generator(module: ProbabilisticTensorDictModule) -> bool:

@@ -121,12 +121,7 @@ class TensorSpec:
             val: One value or a batch of them.
             ignore_device: Whether to leave the result on the device of ``val``.
         """
-        tensor = self._to_tensor(val, self.dtype, ignore_device)
-        if self._ends_with_shape(tensor):
-            return tensor
-        if tensor.squeeze().shape != tuple(n for n in self.shape if n != 1):
-            raise ValueError(f"Cannot encode a value of shape {list(tensor.shape)} as {self}.")
-        return tensor.reshape(self.shape)
+        return self._shaped(self._to_tensor(val, self.dtype, ignore_device))
 
     def to_numpy(self, val: Any, safe: bool | None = None) -> Any:
         """Undoes :meth:`encode`. With ``safe``, checks the value first."""
@@ -209,6 +204,13 @@ class TensorSpec:
         if not self._ends_with_shape(value):
             raise ValueError(f"Cannot project a value of shape {list(value.shape)} onto {self}.")
         return value
+
+    def _shaped(self, value: Tensor) -> Tensor:
+        if self._ends_with_shape(value):
+            return value
+        if value.squeeze().shape != tuple(n for n in self.shape if n != 1):
+            raise ValueError(f"Cannot encode a value of shape {list(value.shape)} as {self}.")
+        return value.reshape(self.shape)
 
     def _nearest(self, value: Tensor) -> Tensor:
         return value

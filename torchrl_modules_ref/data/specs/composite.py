@@ -192,9 +192,10 @@ class Composite(TensorSpec):
         """Turns a nested dictionary of raw values into a tensordict.
 
         Args:
-            val: The values, under keys that the spec has.
+            val: The values, under keys that the spec has. A tuple's keys are ``"0"``, ``"1"`` and so on.
             ignore_device: Whether to leave each result on the device of its value.
         """
+        val = {str(i): x for i, x in enumerate(val)} if isinstance(val, tuple) else val
         encoded = {key: self[key].encode(x, ignore_device=ignore_device) for key, x in val.items()}
         return TensorDict(encoded, self.shape, device=None if ignore_device else self.device)
 

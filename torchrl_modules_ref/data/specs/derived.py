@@ -49,7 +49,7 @@ def _bounds(spec: Any) -> tuple[Tensor, Tensor]:
 
 
 def stack_specs(specs: Sequence[Any], dim: int, where: str = "") -> Any:
-    """Returns the spec of stacked values. Only bounds and masks may differ among the specs."""
+    """Returns the spec of stacked values. Only bounds, masks and starts may differ among the specs."""
     first = specs[0]
     for other in specs:
         if _outline(other) != _outline(first):
@@ -68,7 +68,8 @@ def stack_specs(specs: Sequence[Any], dim: int, where: str = "") -> Any:
     for name in first._per_element:
         tensors = [getattr(spec, name) for spec in specs]
         if (model := next((x for x in tensors if x is not None), None)) is not None:
-            tensors = [torch.ones_like(model) if x is None else x for x in tensors]  # no mask
+            absent = torch.full_like(model, name == "mask")  # all allowed, or counted from 0
+            tensors = [absent if x is None else x for x in tensors]
             setattr(stacked, name, torch.stack(tensors, dim))
     return stacked
 

@@ -1,9 +1,11 @@
 """Specs of several choices at once."""
 
 from collections.abc import Sequence
-from typing import Any
+from itertools import accumulate
+from typing import Any, Self
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from torchrl_modules_ref._core.checks import check_positive_int
@@ -54,6 +56,7 @@ class MultiCategorical(Categorical):
         device: Where values are made.
         dtype: The dtype of the values.
         mask: Which choices are allowed: the indices' masks one after another, ``[..., sum(nvec)]``.
+        start: The simulator's number for each index's 0, as for :class:`Categorical`.
 
     Examples:
         >>> import torch
@@ -66,7 +69,7 @@ class MultiCategorical(Categorical):
     """
 
     # The mask is kept as [*shape, n] for the greatest n, so that it follows shape operations.
-    _per_element = ("nvec", "mask")
+    _per_element = ("nvec", "mask", "start")
 
     def __init__(
         self,
@@ -75,6 +78,8 @@ class MultiCategorical(Categorical):
         device: Device | None = None,
         dtype: torch.dtype = torch.int64,
         mask: Tensor | None = None,
+        *,
+        start: ArrayLike | None = None,
     ) -> None:
         counts = torch.atleast_1d(torch.as_tensor(nvec, device="cpu"))
         for count in counts.unique().tolist() or [0]:
@@ -82,7 +87,7 @@ class MultiCategorical(Categorical):
         size = counts.shape if shape is None else as_shape(shape)
         if size[len(size) - counts.ndim :] != counts.shape:
             raise ValueError(f"shape must end with {list(counts.shape)}, got {list(size)}.")
-        super().__init__(int(counts.max()), size, device, dtype)
+        super().__init__(int(counts.max()), size, device, dtype, start=start)
         self.nvec = counts.long().expand(size).to(self.device, copy=True).contiguous()
         self.update_mask(mask)
 
@@ -106,7 +111,14 @@ class MultiCategorical(Categorical):
     def to_one_hot_spec(self) -> TensorSpec:
         """Returns the spec of the same choices as joined one-hot vectors."""
         sizes, mask = self._sizes(), None if self.mask is None else self._joined(self.mask)
-        return MultiOneHot(sizes, (*self.shape[:-1], sum(sizes)), self.device, mask=mask)
+        shape = (*self.shape[:-1], sum(sizes))
+        return MultiOneHot(sizes, shape, self.device, mask=mask, start=self.start)
+
+    def _under(self, mask: Tensor) -> Self:
+        return super()._under(self._padded(mask))
+
+    def _shape_of_mask(self, value: torch.Size) -> tuple[int, ...]:
+        return (*value[:-1], sum(self._sizes()))
 
     def _sizes(self) -> list[int]:
         rows = self.nvec.reshape(-1, *self.shape[-1:] or (1,))
@@ -140,6 +152,7 @@ class MultiOneHot(OneHot):
         device: Where values are made.
         dtype: The dtype of the values that the spec makes.
         mask: Which choices are allowed, of shape ``shape``.
+        start: The simulator's number for each vector's first choice, as for :class:`Categorical`.
 
     Examples:
         >>> import torch
@@ -159,15 +172,25 @@ class MultiOneHot(OneHot):
         dtype: torch.dtype = torch.bool,
         *,
         mask: Tensor | None = None,
+        start: ArrayLike | None = None,
     ) -> None:
         counts = torch.as_tensor(nvec, device="cpu").tolist()
         self.nvec = [check_positive_int("Each of nvec", count) for count in counts]
-        super().__init__(sum(self.nvec), shape, device, dtype, mask=mask)
+        super().__init__(sum(self.nvec), shape, device, dtype, mask=mask, start=start)
 
     def to_categorical_spec(self) -> TensorSpec:
         """Returns the spec of the same choices as indices."""
         shape = (*self.shape[:-1], len(self.nvec))
-        return MultiCategorical(self.nvec, shape, self.device, mask=self.mask)
+        start = self._first_values()
+        return MultiCategorical(self.nvec, shape, self.device, mask=self.mask, start=start)
+
+    def _spread(self, start: ArrayLike | None) -> Tensor | None:
+        first = self._checked_start(start, (*self.shape[:-1], len(self.nvec)))
+        groups = [i for i, n in enumerate(self.nvec) for _ in range(n)]
+        return None if first is None else first[..., groups]
+
+    def _first_values(self) -> Tensor | None:
+        return None if self.start is None else self.start[..., [0, *accumulate(self.nvec[:-1])]]
 
     def _rand_index(self, batch: Any) -> Tensor:
         return torch.stack([torch.randint(n, batch, device=self.device) for n in self.nvec], -1)
@@ -188,4 +211,4 @@ class MultiOneHot(OneHot):
         return self._from_index(torch.stack(list(map(draw_allowed, mask.split(self.nvec, -1))), -1))
 
     def _described(self) -> list[str]:
-        return [f"nvec={self.nvec}"]
+        return [f"nvec={self.nvec}", *self._described_start()]

@@ -81,20 +81,19 @@ def _choices(space: Any, batch: torch.Size, categorical: bool) -> Codec:
     counts = np.asarray(space.n if single else space.nvec)
     shape, sizes, start = (*batch, *counts.shape), counts.ravel().tolist(), space.start
     spec: Any
-    if categorical:
-        spec = Categorical(sizes[0], batch) if single else MultiCategorical(counts.tolist(), shape)
+    if categorical and single:
+        spec = Categorical(sizes[0], batch, start=start)
+    elif categorical:
+        spec = MultiCategorical(counts.tolist(), shape, start=start)
     elif single:
-        spec = OneHot(sizes[0], (*batch, sizes[0]), dtype=torch.int64)
+        spec = OneHot(sizes[0], (*batch, sizes[0]), dtype=torch.int64, start=start)
     else:
-        spec = MultiOneHot(sizes, (*batch, sum(sizes)), dtype=torch.int64)
+        spec = MultiOneHot(sizes, (*batch, sum(sizes)), dtype=torch.int64, start=start.ravel())
 
     def read(raw: Any) -> np.ndarray:
-        index = np.array(np.asarray(raw) - start, np.int64)
-        return (
-            index
-            if categorical
-            else _array(spec.encode(index if single else index.reshape(*batch, -1)))
-        )
+        if categorical:
+            return np.array(np.asarray(raw) - start, np.int64)
+        return _array(spec.encode(raw if single else np.reshape(raw, (*batch, -1))))
 
     def write(entry: Tensor) -> Any:
         if single and not batch:  # the commonest case, where lists beat arrays
@@ -107,8 +106,7 @@ def _choices(space: Any, batch: torch.Size, categorical: bool) -> Codec:
         if not spec._holds(entry).all():
             wanted = "indices in range" if categorical else "one-hot vectors"
             raise ValueError(f"The action {entry.tolist()} is not in {spec}, which takes {wanted}.")
-        index = entry if categorical else spec.to_categorical(entry)
-        return (_array(index).reshape(shape) + start).astype(space.dtype)
+        return spec.to_numpy(entry).reshape(shape).astype(space.dtype)[()]
 
     return Codec(spec, read, write)
 

@@ -17,9 +17,13 @@ from torchrl_modules_ref.data import TensorSpec
 from torchrl_modules_ref.data.specs.base import Device
 from torchrl_modules_ref.modules.exploration.annealed import Annealed, is_exploring
 from torchrl_modules_ref.modules.policies.output_specs import projected
+from torchrl_modules_ref.modules.policies.spec_bounds import half_range
 
 
 class _ActionNoise(Annealed):
+    # Whether the size of the noise was left to the range of the actions.
+    _follows_range = False
+
     def _action(self, tensordict: TensorDictBase) -> Tensor:
         action = super()._action(tensordict)
         if not action.is_floating_point():
@@ -47,11 +51,12 @@ class AdditiveGaussianModule(_ActionNoise):
 
     Args:
         spec: The action's spec, or a composite that holds it. It may be set later, as ``spec``.
-        sigma_init: σ at the start.
-        sigma_end: σ at the end of the annealing.
+        sigma_init: σ at the start. Defaults to 1.
+        sigma_end: σ at the end of the annealing. Defaults to 0.1.
         annealing_num_steps: The number of frames over which σ falls.
         mean: The mean of the noise, before σ scales it.
-        std: Its standard deviation.
+        std: Its standard deviation. Defaults to 1 if a σ is given, which is then in the action's
+            units, and otherwise to half of each element's range.
         action_key: The key of the action.
         safe: Whether to project the action when exploration is off, too.
         device: Where to keep the coefficients.
@@ -80,24 +85,30 @@ class AdditiveGaussianModule(_ActionNoise):
     def __init__(
         self,
         spec: TensorSpec | None = None,
-        sigma_init: float = 1.0,
-        sigma_end: float = 0.1,
+        sigma_init: float | None = None,
+        sigma_end: float | None = None,
         annealing_num_steps: int = 1000,
         mean: float = 0.0,
-        std: float = 1.0,
+        std: float | None = None,
         *,
         action_key: NestedKey = "action",
         safe: bool = False,
         device: Device | None = None,
     ) -> None:
-        super().__init__(
-            spec, action_key, "sigma", (sigma_init, sigma_end, annealing_num_steps), device
-        )
-        if not std >= 0:
+        ends = 1.0 if sigma_init is None else sigma_init, 0.1 if sigma_end is None else sigma_end
+        super().__init__(spec, action_key, "sigma", (*ends, annealing_num_steps), device)
+        if std is not None and not std >= 0:
             raise ValueError(f"std must be 0 or more, got {std}.")
         self._register_coefficient("mean", mean, device)
-        self._register_coefficient("std", std, device)
+        self._register_coefficient("std", 1.0 if std is None else std, device)
         self.safe = safe
+        self._follows_range = sigma_init is None and sigma_end is None and std is None
+        self._fit_to_spec()
+
+    def _fit_to_spec(self) -> None:
+        if self._follows_range:
+            half = half_range(self._action_spec)
+            self.std = torch.as_tensor(half, dtype=self.std.dtype, device=self.std.device)
 
     @dispatched
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -129,7 +140,8 @@ class OrnsteinUhlenbeckProcessModule(_ActionNoise):
         annealing_num_steps: The number of frames over which ε falls.
         theta: The pull towards μ.
         mu: The long-run mean.
-        sigma: The strength of the shocks.
+        sigma: The strength of the shocks, in the action's units. Defaults to 0.2 of each element's
+            half-range, which is the paper's 0.2 for ±1.
         dt: The time step.
         x0: The start of the process. Defaults to 0.
         sigma_min: If given, σ falls linearly to this within each episode.
@@ -160,6 +172,7 @@ class OrnsteinUhlenbeckProcessModule(_ActionNoise):
 
     eps: Tensor
     x0: Tensor | None
+    sigma: Tensor | float
 
     def __init__(
         self,
@@ -169,7 +182,7 @@ class OrnsteinUhlenbeckProcessModule(_ActionNoise):
         annealing_num_steps: int = 1000,
         theta: float = 0.15,
         mu: float = 0.0,
-        sigma: float = 0.2,
+        sigma: float | None = None,
         dt: float = 0.01,
         x0: Tensor | ArrayLike | None = None,
         sigma_min: float | None = None,
@@ -181,12 +194,17 @@ class OrnsteinUhlenbeckProcessModule(_ActionNoise):
         device: Device | None = None,
     ) -> None:
         super().__init__(spec, action_key, "eps", (eps_init, eps_end, annealing_num_steps), device)
-        if not (dt > 0 and theta >= 0 and sigma >= (sigma_min or 0) >= 0):
+        self._follows_range = sigma is None
+        if sigma is not None:
+            self.sigma = sigma
+        self._fit_to_spec()
+        least = torch.as_tensor(self.sigma, dtype=torch.float64, device="cpu").min()
+        if not (dt > 0 and theta >= 0 and least >= (sigma_min or 0) >= 0):
             raise ValueError(
                 f"Needs dt > 0, theta >= 0 and sigma >= sigma_min >= 0, got {dt=}, {theta=}, "
-                f"{sigma=} and {sigma_min=}."
+                f"sigma={self.sigma} and {sigma_min=}."
             )
-        self.theta, self.mu, self.sigma, self.dt, self.sigma_min = theta, mu, sigma, dt, sigma_min
+        self.theta, self.mu, self.dt, self.sigma_min = theta, mu, dt, sigma_min
         self.n_steps_annealing = check_positive_int("n_steps_annealing", n_steps_annealing)
         self.is_init_key, self.safe = as_key(is_init_key, "is_init_key"), safe
         self.register_buffer(
@@ -195,6 +213,10 @@ class OrnsteinUhlenbeckProcessModule(_ActionNoise):
         group = key_path(self.action_key)[:-1]
         self._memory = [as_key((*group, name)) for name in ("_ou_prev_noise", "_ou_steps")]
         self.out_keys = [self.action_key, *self._memory]
+
+    def _fit_to_spec(self) -> None:
+        if self._follows_range:
+            self.sigma = 0.2 * half_range(self._action_spec)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Advances the process and adds it, if exploration is on."""
@@ -211,7 +233,7 @@ class OrnsteinUhlenbeckProcessModule(_ActionNoise):
         offset, steps = (
             x.masked_fill(expand_as_right(rows_of(first, x), x), 0) for x in (offset, steps)
         )
-        sigma: Tensor | float = self.sigma
+        sigma = self.sigma.to(action) if isinstance(self.sigma, Tensor) else self.sigma
         if self.sigma_min is not None:
             progress = expand_as_right((steps / self.n_steps_annealing).clamp(max=1), action)
             sigma = sigma + (self.sigma_min - sigma) * progress.to(action.dtype)

@@ -52,6 +52,10 @@ class Annealed(ModuleWithCoefficients):
     @spec.setter
     def spec(self, spec: TensorSpec | None) -> None:
         self._action_spec = action_spec_of(spec, self.action_key)
+        self._fit_to_spec()
+
+    def _fit_to_spec(self) -> None:
+        """Sets the defaults that depend on the spec."""
 
     def step(self, frames: int = 1) -> None:
         """Lowers the strength of the exploration by as much as it falls in ``frames`` frames."""

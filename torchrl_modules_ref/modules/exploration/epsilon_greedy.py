@@ -11,10 +11,11 @@ from torchrl_modules_ref._core.keys import as_key, as_keys
 from torchrl_modules_ref.data import TensorSpec
 from torchrl_modules_ref.data.specs.discrete import ChoiceSpec
 from torchrl_modules_ref.modules.exploration.annealed import Annealed, is_exploring
+from torchrl_modules_ref.modules.policies.masks import actors_mask, as_booleans
 
 
 class EGreedyModule(Annealed):
-    r"""Replaces each action by a random one with probability ε.
+    r"""Replaces each action by a random legal one with probability ε.
 
     After :math:`t` frames of ``step(frames)``, out of :math:`T` for the annealing:
 
@@ -32,7 +33,9 @@ class EGreedyModule(Annealed):
         eps_end: ε at the end of the annealing.
         annealing_num_steps: The number of frames over which ε falls.
         action_key: The key of the action.
-        action_mask_key: The key of a mask that is true for the allowed actions.
+        action_mask_key: The key of a mask that is true for the allowed actions. By default, it
+            obeys the mask that a greedy actor has left in its Q-values, and an ``"action_mask"`` or
+            ``"mask"`` beside the action.
         device: Where to keep ε.
 
     Keys:
@@ -93,8 +96,10 @@ class EGreedyModule(Annealed):
 
     def _random_like(self, action: Tensor, tensordict: TensorDictBase) -> Tensor:
         spec = self._action_spec
-        if self.action_mask_key is not None and isinstance(spec, ChoiceSpec):
-            mask = require(tensordict, self.action_mask_key, self, "Check action_mask_key.")
+        if (
+            isinstance(spec, ChoiceSpec)
+            and (mask := self._mask(tensordict, spec, action)) is not None
+        ):
             random = spec._rand_masked(mask)
         else:
             random = spec.rand(action.shape[: max(action.ndim - spec.ndim, 0)])
@@ -104,3 +109,9 @@ class EGreedyModule(Annealed):
                 f"{spec} have shape {list(random.shape)}. Is the encoding the policy's?"
             )
         return (random if random.shape == action.shape else random.unsqueeze(-1)).to(action)
+
+    def _mask(self, tensordict: TensorDictBase, spec: ChoiceSpec, action: Tensor) -> Tensor | None:
+        if self.action_mask_key is None:
+            return actors_mask(tensordict, self.action_key, spec, action.shape)
+        mask = require(tensordict, self.action_mask_key, self, "Check action_mask_key.")
+        return as_booleans(self.action_mask_key, mask)

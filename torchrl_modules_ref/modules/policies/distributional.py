@@ -80,7 +80,7 @@ class DistributionalQValueModule(QValueModule):
         out_keys: The keys of the action and of the log-probabilities.
         var_nums: For ``"mult_one_hot"``, the number of choices in each group. Defaults to the spec's.
         spec: The action's spec, or a composite that holds it.
-        safe: Whether to keep to the actions that the spec's own mask allows.
+        safe: Whether to obey the ``"action_mask"`` beside the action, or else the spec's mask.
 
     Keys:
         Reads ``"action_value"``, ``[*batch, atoms, n]``, and the mask, ``[*batch, n]``. Writes
@@ -154,7 +154,7 @@ class DistributionalQValueActor(QValueActor):
         support: The returns of the atoms.
         in_keys: The inputs of a plain network. Defaults to ``["observation"]``.
         spec: The action's spec, or a composite that holds it.
-        safe: Whether to keep to the actions that the spec's own mask allows.
+        safe: Whether to obey the ``"action_mask"`` beside the action, or else the spec's mask.
         var_nums: For ``"mult_one_hot"``, the number of choices in each group. Defaults to the spec's.
         action_space: A name or a spec, as for :class:`QValueModule`.
         action_value_key: The key of the log-probabilities.

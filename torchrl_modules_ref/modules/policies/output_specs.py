@@ -9,6 +9,8 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from torchrl_modules_ref.data import Composite, TensorSpec
+from torchrl_modules_ref.data.specs.discrete import ChoiceSpec
+from torchrl_modules_ref.modules.policies.masks import observed_mask
 
 Spec = TypeVar("Spec", bound=TensorSpec)
 
@@ -85,7 +87,8 @@ class WithSpecs(TensorDictModuleBase):
     def _projected(self, tensordict: TensorDictBase) -> TensorDictBase:
         for key, spec in self._spec.items(True, True):
             if spec is not None and (value := tensordict.get(key, None)) is not None:
-                tensordict.set(key, projected(spec, value))
+                mask = observed_mask(tensordict, key, spec, value.shape)
+                tensordict.set(key, projected(spec if mask is None else spec._under(mask), value))
         return tensordict
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -106,4 +109,10 @@ def write_random(specs: Composite, tensordict: TensorDictBase) -> TensorDictBase
         if spec is not None:
             whole = spec.ndim > len(batch) and spec.shape[: len(batch)] == batch
             draws[key] = spec.rand(() if whole else batch[: len(batch) - shared])
-    return tensordict.update(draws)
+    tensordict.update(draws)
+    for key, spec in specs.items(True, True):
+        if isinstance(spec, ChoiceSpec):
+            mask = observed_mask(tensordict, key, spec, tensordict.get(key).shape)
+            if mask is not None:
+                tensordict.set(key, spec._rand_masked(mask))
+    return tensordict

@@ -1,7 +1,5 @@
 """Policies that draw their actions from a distribution."""
 
-import inspect
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
@@ -23,6 +21,7 @@ from torchrl_modules_ref._core.checks import require
 from torchrl_modules_ref._core.compat.entries import store
 from torchrl_modules_ref._core.compat.tensordict_nn import (
     FinishingSampler,
+    SamplingSequence,
     ends_in_a_draw,
     has_generator,
     is_plain_sequence,
@@ -30,7 +29,7 @@ from torchrl_modules_ref._core.compat.tensordict_nn import (
     value_of,
 )
 from torchrl_modules_ref._core.keys import as_keys, key_path
-from torchrl_modules_ref.data import Bounded, Composite, TensorSpec
+from torchrl_modules_ref.data import Composite, TensorSpec
 from torchrl_modules_ref.modules.distributions.delta import Delta
 from torchrl_modules_ref.modules.distributions.foreign import (
     MakeDistribution,
@@ -41,6 +40,7 @@ from torchrl_modules_ref.modules.distributions.foreign import (
 from torchrl_modules_ref.modules.policies.direct import called, is_plain_call
 from torchrl_modules_ref.modules.policies.output_specs import WithSpecs
 from torchrl_modules_ref.modules.policies.safe import SafeSequential, SpecsOfParts
+from torchrl_modules_ref.modules.policies.spec_bounds import bounded_heads, bounds_for
 
 
 class SafeProbabilisticModule(WithSpecs, FinishingSampler):
@@ -52,12 +52,13 @@ class SafeProbabilisticModule(WithSpecs, FinishingSampler):
         in_keys: The distribution's parameters, named after its arguments; or a dictionary from
             those arguments to keys.
         out_keys: Where to write the value.
-        spec: The value's spec, or a composite with those of several.
+        spec: The value's spec, or a composite with those of several. A distribution whose ``low``
+            and ``high`` default to −1 and 1, such as :class:`TanhNormal`, takes the spec's instead.
         safe: Whether to project the value onto its spec. The log-probability is then that of the
             projected value, which is the one that a loss will score.
         default_interaction_type: The exploration type to use when none is set.
         distribution_class: The distribution.
-        distribution_kwargs: Its other arguments, such as ``low`` and ``high``. Tensors among them
+        distribution_kwargs: Its other arguments, such as other bounds. Tensors among them
             follow the module to another device or dtype.
         return_log_prob: Whether to write the value's log-probability.
         log_prob_keys: Where to write those of a composite distribution.
@@ -81,6 +82,9 @@ class SafeProbabilisticModule(WithSpecs, FinishingSampler):
     """
 
     distribution_kwargs: dict[str, Any]
+    # What the spec adds: the distribution's bounds, or a composite's heads with theirs.
+    _bounds: Mapping[str, object] = {}
+    _heads: Mapping[NestedKey, object] | None = None
 
     def __init__(
         self,
@@ -113,7 +117,11 @@ class SafeProbabilisticModule(WithSpecs, FinishingSampler):
             generator=generator,
         )
         self.register_spec(safe, spec)
-        self._warn_of_unused_bounds()
+
+    def register_spec(self, safe: bool, spec: TensorSpec | None) -> None:
+        """Sets the specs of the outputs, and whether to keep to them."""
+        super().register_spec(safe, spec)
+        self._take_bounds()
 
     def get_dist(self, tensordict: TensorDictBase) -> Distribution:
         """Builds the distribution from the entries at ``in_keys``.
@@ -126,7 +134,10 @@ class SafeProbabilisticModule(WithSpecs, FinishingSampler):
             key_path(name)[-1]: require(tensordict, key, self, fix)
             for name, key in zip(self.dist_keys, self.in_keys, strict=True)
         }
-        return build(self.distribution_class, **parameters, **self.distribution_kwargs)
+        options = {**self._bounds, **self.distribution_kwargs}
+        if self._heads is not None:
+            options["distribution_map"] = self._heads
+        return build(self.distribution_class, **parameters, **options)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Writes a value of the distribution, and its log-probability if that was asked for."""
@@ -162,22 +173,22 @@ class SafeProbabilisticModule(WithSpecs, FinishingSampler):
     def _described_keys(self) -> Sequence[NestedKey]:
         return self.dist_sample_keys
 
-    def _warn_of_unused_bounds(self) -> None:
-        spec = next(iter(self._spec.values(True, True)), None)
-        given = {*self.distribution_kwargs, *self.dist_keys}
-        if not isinstance(spec, Bounded) or spec.low.is_meta or {"low", "high"} & given:
+    def _take_bounds(self) -> None:
+        specs, options = self._spec.values(True, True), self.distribution_kwargs
+        if any(spec is not None and spec.device.type == "meta" for spec in specs):
             return
-        low = inspect.signature(self.distribution_class).parameters.get("low")
-        if low and low.default == -1 and ((spec.low != -1) | (spec.high != 1)).any():
-            warnings.warn(
-                f"The spec is {spec}, but the distribution keeps its default bounds of -1 and 1. Pass "
-                "distribution_kwargs={'low': spec.space.low, 'high': spec.space.high}.",
-                stacklevel=3,
-            )
+        if "distribution_map" in options:
+            heads = bounded_heads(options, self._spec)
+            self._heads = None if heads == options["distribution_map"] else heads
+        else:
+            given = [*options, *(key_path(name)[-1] for name in self.dist_keys)]
+            self._bounds = bounds_for(self.distribution_class, next(iter(specs), None), given)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.distribution_kwargs = _converted(self.distribution_kwargs, fn)
-        return super()._apply(fn, recurse)
+        super()._apply(fn, recurse)
+        self._take_bounds()  # on the spec's new device, and not rounded by a cast
+        return self
 
 
 def _converted(value: Any, fn: Callable[[Tensor], Tensor]) -> Any:
@@ -187,7 +198,9 @@ def _converted(value: Any, fn: Callable[[Tensor], Tensor]) -> Any:
     return fn(value) if type(value) is Tensor else value
 
 
-class SafeProbabilisticTensorDictSequential(SpecsOfParts, ProbabilisticTensorDictSequential):
+class SafeProbabilisticTensorDictSequential(
+    SpecsOfParts, SamplingSequence, ProbabilisticTensorDictSequential
+):
     """Modules that compute a distribution's parameters, and then a probabilistic module.
 
     ``get_dist(tensordict)`` runs all but the last step, and returns the distribution.
@@ -263,8 +276,8 @@ class ProbabilisticActor(SafeProbabilisticTensorDictSequential):
 
     .. math:: a \sim \pi\big(\cdot \mid f(s)\big)
 
-    It samples when the exploration type is ``RANDOM``. The spec does not set the distribution's
-    bounds: pass those in ``distribution_kwargs``.
+    It samples when the exploration type is ``RANDOM``. A bounded distribution, alone or in a
+    composite, spans its action's spec, unless ``distribution_kwargs`` gives ``low`` and ``high``.
 
     Args:
         module: A tensordict module that writes the parameters.

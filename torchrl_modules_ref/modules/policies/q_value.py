@@ -17,6 +17,7 @@ from torchrl_modules_ref.data import Categorical, Composite, MultiOneHot, OneHot
 from torchrl_modules_ref.data.specs.discrete import one_hot
 from torchrl_modules_ref.modules.policies.action_spaces import action_space_of, action_spec_of
 from torchrl_modules_ref.modules.policies.direct import DirectModule
+from torchrl_modules_ref.modules.policies.masks import as_booleans, observed_mask
 from torchrl_modules_ref.modules.policies.safe import SafeSequential
 
 
@@ -24,6 +25,9 @@ class QValueModule(TensorDictModuleBase):
     r"""Picks the action with the greatest value. Of equal values it picks the first.
 
     .. math:: a = \operatorname*{arg\,max}_{a' \text{ allowed}} Q(s, a')
+
+    A state with no legal action is an error. In a loss or in compiled code, which meet terminal
+    states, padding and agents that have left, every action there is worth 0.
 
     Args:
         action_space: ``"categorical"``, ``"one_hot"`` or ``"mult_one_hot"``. Defaults to the
@@ -34,7 +38,7 @@ class QValueModule(TensorDictModuleBase):
         var_nums: For ``"mult_one_hot"``, the number of choices in each group. The chosen value is
             the sum over the groups. Defaults to the spec's.
         spec: The action's spec, or a composite that holds it.
-        safe: Whether to keep to the actions that the spec's own mask allows.
+        safe: Whether to obey the ``"action_mask"`` beside the action, or else the spec's mask.
         strict_shape: What to do when the action's shape is not the spec's: ``True`` raises,
             ``"auto"`` reshapes, and ``False`` lets it be.
 
@@ -132,7 +136,7 @@ class QValueModule(TensorDictModuleBase):
             )
         mask = self._mask(tensordict, values)
         if mask is not None:
-            values = torch.where(mask, values, torch.finfo(values.dtype).min)
+            values = self._masked(values, mask)
         if self.var_nums is None:
             action, chosen = self._greedy(values, mask)
         else:
@@ -146,22 +150,35 @@ class QValueModule(TensorDictModuleBase):
         return self._shaped(action, tensordict.ndim), chosen, values, mask
 
     def _mask(self, tensordict: TensorDictBase, values: Tensor) -> Tensor | None:
-        mask = getattr(self._action_spec, "mask", None) if self.safe else None
-        mask = None if mask is None else mask.to(values.device).expand_as(values)
+        spec, mask = self._action_spec, None
+        if self.safe:
+            shape = values.shape[:-1] if self.action_space == "categorical" else values.shape
+            mask = observed_mask(tensordict, self._action_key, spec, shape)
+            if mask is None and (own := getattr(spec, "mask", None)) is not None:
+                mask = own.to(values.device).expand_as(values)
         if self.action_mask_key is None:
             return mask
         given = require(tensordict, self.action_mask_key, self, "Check action_mask_key.")
         check_same_shape(self.action_mask_key, given, self.action_value_key, values)
+        given = as_booleans(self.action_mask_key, given)
         return given if mask is None else given & mask
+
+    def _masked(self, values: Tensor, mask: Tensor) -> Tensor:
+        """Gives illegal actions the least value, or 0 if their whole group is illegal."""
+        values = torch.where(mask, values, torch.finfo(values.dtype).min)
+        groups = [mask] if self.var_nums is None else mask.split(list(self.var_nums), -1)
+        if thread_modes.in_loss or not is_readable(mask):
+            return values.where(torch.cat([x.any(-1, True).expand_as(x) for x in groups], -1), 0)
+        if not all(x.any(-1).all() for x in groups):
+            raise ValueError(
+                f"The mask {self.action_mask_key!r} allows no action in some row. Reset "
+                "finished episodes before acting, or allow a no-op."
+            )
+        return values
 
     def _greedy(self, values: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
         scores = values
         if mask is not None:
-            if not thread_modes.in_loss and is_readable(mask) and not mask.any(-1).all():
-                raise ValueError(
-                    f"The mask {self.action_mask_key!r} allows no action in some row. Reset "
-                    "finished episodes before acting, or allow a no-op."
-                )
             # An allowed action must win even if its value is -inf.
             scores = torch.where(mask, values.clamp(min=torch.finfo(values.dtype).min), -torch.inf)
         index = scores.argmax(-1)
@@ -200,7 +217,7 @@ class QValueActor(SafeSequential):
         module: The network, which gives a value for each action. It may be a tensordict module.
         in_keys: The inputs of a plain network. Defaults to ``["observation"]``.
         spec: The action's spec, or a composite that holds it.
-        safe: Whether to keep to the actions that the spec's own mask allows.
+        safe: Whether to obey the ``"action_mask"`` beside the action, or else the spec's mask.
         action_space: ``"categorical"``, ``"one_hot"`` or ``"mult_one_hot"``. Defaults to the
             encoding of ``spec``. A spec will do too, and is then the default of ``spec``.
         action_value_key: The key of the Q-values. Defaults to ``"action_value"``.

@@ -11,6 +11,8 @@ from torchrl_modules_ref.modules.policies.output_specs import write_random
 class RandomPolicy:
     """Draws actions from their spec, one for each batch element.
 
+    A discrete ``"action"`` obeys the ``"action_mask"`` beside it, and otherwise its spec's mask.
+
     Args:
         action_spec: The action's spec, or a composite with those of several. Without one, call
             :meth:`set_action_spec_from_env` first.

@@ -8,6 +8,7 @@ from tensordict.nn import TensorDictModuleBase
 
 from torchrl_modules_ref._core.checks import require
 from torchrl_modules_ref._core.compat.tensordict_nn import (
+    SamplingSequence,
     has_own_writing,
     parts_of,
     with_options_of,
@@ -27,7 +28,8 @@ class SafeModule(WithSpecs, DirectModule):
         in_keys: Its inputs. A dictionary maps the names of keyword arguments to keys.
         out_keys: Its outputs. ``"_"`` drops one.
         spec: The spec of the only output, or a composite with those of several.
-        safe: Whether to project the outputs onto their specs. A clipped value has no gradient.
+        safe: Whether to project the outputs onto their specs. A clipped value has no gradient. A
+            discrete ``"action"`` obeys the ``"action_mask"`` beside it.
         inplace: Whether to write into the input. Otherwise the outputs go into a new tensordict,
             which with ``"empty"`` has the input's batch shape and device.
 
@@ -130,7 +132,7 @@ class SpecsOfParts(WithSpecs):
         raise AttributeError("A sequence's spec follows from its modules. Set it on one of them.")
 
 
-class SafeSequential(SpecsOfParts, DirectSequence):
+class SafeSequential(SpecsOfParts, DirectSequence, SamplingSequence):
     """Tensordict modules in a row, with the specs of all their outputs.
 
     Args:

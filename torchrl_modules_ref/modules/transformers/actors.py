@@ -59,9 +59,11 @@ class DTActor(nn.Module):
         """Returns the configuration that is used when none is given."""
         return DTConfig(n_embd=512, n_inner=2048)
 
-    def forward(self, observation: Tensor, action: Tensor, return_to_go: Tensor) -> Tensor:
-        """Returns the actions. All are ``[*batch, time, width]``, and the return has width 1."""
-        return self.action_layer(self.transformer(observation, action, return_to_go))
+    def forward(
+        self, observation: Tensor, action: Tensor, return_to_go: Tensor, mask: Tensor | None = None
+    ) -> Tensor:
+        """Returns the actions, from the arguments of :meth:`DecisionTransformer.forward`."""
+        return self.action_layer(self.transformer(observation, action, return_to_go, mask))
 
 
 class OnlineDTActor(nn.Module):
@@ -115,10 +117,10 @@ class OnlineDTActor(nn.Module):
         return DTActor.default_config()
 
     def forward(
-        self, observation: Tensor, action: Tensor, return_to_go: Tensor
+        self, observation: Tensor, action: Tensor, return_to_go: Tensor, mask: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Returns μ and σ. All are ``[*batch, time, width]``, and the return has width 1."""
-        hidden = self.transformer(observation, action, return_to_go)
+        """Returns μ and σ, from the arguments of :meth:`DecisionTransformer.forward`."""
+        hidden = self.transformer(observation, action, return_to_go, mask)
         share = (1 + self.action_layer_logstd(hidden).tanh()) / 2
         log_std = LOG_STD_MIN + (LOG_STD_MAX - LOG_STD_MIN) * share
         return self.action_layer_mean(hidden), log_std.exp()

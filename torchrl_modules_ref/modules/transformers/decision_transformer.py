@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from torchrl_modules_ref._core.checks import check_choice, check_positive_int, check_unit_interval
+from torchrl_modules_ref._core.modes import thread_modes
 
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "relu": nn.ReLU,
@@ -29,7 +30,10 @@ class DecisionTransformer(nn.Module):
 
     .. math:: h_t = f(R_{\le t}, s_{\le t}, a_{<t})
 
-    The blocks are GPT-2's. Positions are learned, and count from the start of the window.
+    The blocks are GPT-2's. Positions are learned, and count the window's real steps. So padding,
+    wherever it stands, changes no real step's output. The losses and
+    :class:`DecisionTransformerInferenceWrapper` say which steps are padding, and a direct call
+    takes a ``mask``.
 
     Args:
         state_dim: The width of an observation.
@@ -102,15 +106,36 @@ class DecisionTransformer(nn.Module):
         """Returns the configuration that is used when none is given."""
         return cls.DTConfig()
 
-    def forward(self, observation: Tensor, action: Tensor, return_to_go: Tensor) -> Tensor:
+    def forward(
+        self, observation: Tensor, action: Tensor, return_to_go: Tensor, mask: Tensor | None = None
+    ) -> Tensor:
         """Returns the outputs, ``[*batch, time, n_embd]``.
 
         Args:
             observation: ``[*batch, time, state_dim]``.
             action: ``[*batch, time, action_dim]``.
             return_to_go: ``[*batch, time, 1]``.
+            mask: False for padding, whose outputs are 0. ``[*batch, time]``.
         """
         self._check(observation, action, return_to_go)
+        window, ambient = observation.shape[:-1], thread_modes.real_steps
+        if mask is None and ambient is not None and ambient.shape == window:
+            mask = ambient
+        if mask is None:
+            return self._outputs(observation, action, return_to_go)
+        if mask.shape not in (window, (*window, 1)):
+            raise ValueError(
+                f"The padding mask has shape {list(mask.shape)}, but needs one entry for each step "
+                f"of the windows, {list(window)}."
+            )
+        # No step sees a later one, so padding is harmless once it is zeroed and moved to the end.
+        real = mask.bool().reshape(*window, 1)
+        place = torch.where(real, real.cumsum(-2) - 1, window[-1] - (~real).cumsum(-2))
+        inputs = (x.where(real, 0) for x in (observation, action, return_to_go))
+        outputs = self._outputs(*(x.scatter(-2, place.expand_as(x), x) for x in inputs))
+        return outputs.gather(-2, place.expand_as(outputs)).where(real, 0)
+
+    def _outputs(self, observation: Tensor, action: Tensor, return_to_go: Tensor) -> Tensor:
         steps = (
             self.embed_return(return_to_go),
             self.embed_state(observation),

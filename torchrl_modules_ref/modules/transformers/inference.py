@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from torchrl_modules_ref._core.checks import check_positive_int, require
 from torchrl_modules_ref._core.dispatching import dispatched
 from torchrl_modules_ref._core.keys import Key, renamed
+from torchrl_modules_ref._core.modes import padded
 from torchrl_modules_ref.data import Composite, TensorSpec
 from torchrl_modules_ref.modules.policies.action_spaces import action_spec_of
 
@@ -28,7 +29,8 @@ class DecisionTransformerInferenceWrapper(TensorDictModuleWrapper):
 
     The windows end with the current observation and return to go, and with the *previous* action,
     as :class:`~torchrl_modules_ref.envs.CatFrames` stacks them. The wrapper moves the actions back
-    a step, zeroes all but the last steps, runs the policy, and keeps the last action.
+    a step, zeroes all but the last steps, runs the policy, and keeps the last action. A
+    :class:`DecisionTransformer` in the policy passes over the zeroed steps.
 
     Args:
         policy: A tensordict module that reads the three windows, and writes a window of actions.
@@ -128,7 +130,12 @@ class DecisionTransformerInferenceWrapper(TensorDictModuleWrapper):
                 f"The policy writes {self.td_module.out_keys}, and not {keys.out_action!r}. Name "
                 "its action with set_tensor_keys(out_action=...)."
             )
-        out = self.td_module(self.mask_context(tensordict.copy()))
+        windows = self.mask_context(tensordict.copy())
+        steps = windows.get(keys.return_to_go)[..., 0]
+        hidden = steps.shape[-1] - self.inference_context
+        seen = torch.arange(steps.shape[-1], device=steps.device).expand_as(steps) >= hidden
+        with padded(seen if hidden > 0 else None):
+            out = self.td_module(windows)
         action = out.get(keys.out_action)[..., -1, :]
         out.set(keys.observation, tensordict.get(keys.observation))
         out.set(keys.action, tensordict.get(keys.action))

@@ -76,7 +76,7 @@ class CQLLoss(TemperedLoss):
         alpha_init: The first entropy temperature α.
         min_alpha: Its lower bound.
         max_alpha: Its upper bound.
-        action_spec: Bounds the uniform actions, which otherwise lie within ±1. Defaults to the
+        action_spec: Bounds the uniform actions, which otherwise span the policy's. Defaults to the
             actor's.
         fixed_alpha: Whether to keep α as it is.
         target_entropy: The entropy to aim for. ``"auto"`` is minus the size of one agent's action.
@@ -429,7 +429,7 @@ class CQLLoss(TemperedLoss):
         """Draws from π(· | s), from π(· | s') and uniformly. After a termination there is no s'."""
         now, later = policies or (self.actor.policy(step), self.actor.target.policy(step.next))
         (here, log_here), (there, log_there) = self._draws(step, now), self._draws(step, later)
-        anywhere, log_anywhere = self._uniform(here, log_here, step.data.ndim)
+        anywhere, log_anywhere = self._uniform(here, log_here, step.data.ndim, now)
 
         def joined(first: Tensor, second: Tensor, third: Tensor) -> Tensor:
             if (ended := step.terminated) is not None:

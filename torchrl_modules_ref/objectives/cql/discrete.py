@@ -7,7 +7,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from torchrl_modules_ref.data import TensorSpec
-from torchrl_modules_ref.functional import discrete_conservative_gap, distance_loss
+from torchrl_modules_ref.functional import discrete_conservative_gap, distance_loss, weighted_mean
 from torchrl_modules_ref.objectives.common import LossModule
 from torchrl_modules_ref.objectives.toolkit import (
     Greedy,
@@ -29,7 +29,7 @@ class DiscreteCQLLoss(LossModule):
         L_\text{CQL} = \log \sum_b \exp Q(s, b) - Q(s, a)
 
     Minimise :math:`L_Q + w L_\text{CQL}`, with a larger :math:`w` to stay nearer to the data.
-    Actions that the actor masks do not count.
+    Actions that the actor masks do not count, and nor does a step that took one.
 
     Args:
         value_network: A :class:`~torchrl_modules_ref.modules.QValueActor`, or a plain network
@@ -125,19 +125,24 @@ class DiscreteCQLLoss(LossModule):
         step = Step(self, tensordict)
         q = self.critic.read(step) if q is None else q
         taken, y = self.greedy.value(q, step.action), self.compute_target(tensordict).detach()
-        loss = step.reduce(distance_loss(taken, y, self.loss_function) / 2)
+        allowed = self.greedy.allows(q, step.action)
+        taken = taken if allowed is None else taken.where(allowed, y)
+        loss = step.reduce(distance_loss(taken, y, self.loss_function) / 2, allowed)
         error, legal = (taken.detach() - y).square(), q > torch.finfo(q.dtype).min
         step.write(self.tensor_keys.priority, error.unsqueeze(-1))
         step.write(self.tensor_keys.pred_val, q)
+        real = step.mask(y)
+        if allowed is not None:
+            real = allowed if real is None else real & allowed
         return loss, {
-            "td_error": step.average(error).view(1),
-            "pred_value": step.average(q.detach().where(legal, 0).sum(-1) / legal.sum(-1)),
-            "target_value": step.average(y),
+            "td_error": weighted_mean(error, real).view(1),
+            "pred_value": weighted_mean(q.detach().where(legal, 0).sum(-1) / legal.sum(-1), real),
+            "target_value": weighted_mean(y, real),
         }
 
     def cql_loss(self, tensordict: TensorDictBase, *, q: Tensor | None = None) -> Part:
         """Returns the conservative penalty, and an empty dictionary."""
         step = Step(self, tensordict)
         q = self.critic.read(step) if q is None else q
-        taken = self.greedy.value(q, step.action)
-        return step.reduce(discrete_conservative_gap(q, taken, self.greedy.sizes)), {}
+        gap = discrete_conservative_gap(q, self.greedy.value(q, step.action), self.greedy.sizes)
+        return step.reduce(gap, self.greedy.allows(q, step.action)), {}

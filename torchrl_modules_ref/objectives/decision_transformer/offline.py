@@ -13,6 +13,7 @@ from torchrl_modules_ref.objectives.toolkit import (
     Step,
     check_same_shape,
     takes_tensors,
+    without_padding,
 )
 
 
@@ -90,8 +91,8 @@ class DTLoss(LossModule):
     @takes_tensors
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Computes the loss."""
-        step = Step(self, tensordict)
-        stored, action = step.action, self.actor.read(step)
+        with without_padding(Step(self, tensordict)) as step:
+            stored, action = step.action, self.actor.read(step)
         check_same_shape(self.tensor_keys.action_target, stored, "the actor's output", action)
         errors = distance_loss(action, stored, self.loss_function)
         return self.pack({"loss": step.reduce(errors)}, step)

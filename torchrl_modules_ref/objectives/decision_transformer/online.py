@@ -14,6 +14,7 @@ from torchrl_modules_ref.objectives.toolkit import (
     check_positive_int,
     log_prob,
     takes_tensors,
+    without_padding,
 )
 
 
@@ -122,8 +123,8 @@ class OnlineDTLoss(TemperedLoss):
     @takes_tensors
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Computes every term."""
-        step = Step(self, tensordict)
-        policy = self.actor.policy(step)
+        with without_padding(Step(self, tensordict)) as step:
+            policy = self.actor.policy(step)
         likelihood, entropy = log_prob(policy, step), self.get_entropy_bonus(policy)
         terms = {
             "loss_log_likelihood": step.reduce(-likelihood),

@@ -35,7 +35,8 @@ class DistributionalDQNLoss(LossModule):
         m = \sum_j p'_j(s', a^*) \, \Phi(r + \gamma z_j)
 
     :math:`\Phi` clips a return to the support, and shares it between the two atoms around it so that
-    its mean stays. After a terminated step, the return is :math:`r`.
+    its mean stays. After a terminated step, or with no legal next action, the return is :math:`r`. A
+    step whose own action is masked does not count.
 
     Args:
         value_network: A :class:`~torchrl_modules_ref.modules.DistributionalQValueActor`, or a
@@ -138,9 +139,12 @@ class DistributionalDQNLoss(LossModule):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Computes the loss, and writes the priorities into ``tensordict``."""
         step = Step(self, tensordict)
-        log_p = self._of_action(self.critic.read(step), step.action)
+        log_probs = self.critic.read(step)
+        log_p = self._of_action(log_probs, step.action)
         losses = cross_entropy(log_p, self.compute_target(tensordict))
-        loss = step.reduce(losses)
+        legal = self.greedy.allows(log_probs[..., 0, :], step.action)
+        losses = losses if legal is None else losses.where(legal, 0)
+        loss = step.reduce(losses, legal)
         step.write(self.tensor_keys.priority, losses.unsqueeze(-1))
         return self.pack({"loss": loss})
 
@@ -151,9 +155,12 @@ class DistributionalDQNLoss(LossModule):
             online = self.critic.outputs(step.next)
         later = self.critic.target.outputs(step.next) if self.delay_value else online
         best = online.read(self.greedy.action_key or keys.action)
-        # Not exp(): a last state may have no legal action, and its mass must still be 1.
-        p = self._of_action(later.read(keys.action_value), best).softmax(-1)
-        return categorical_projection(step.td_target(z.to(p.dtype).expand_as(p), atoms=True), p, z)
+        log_probs = later.read(keys.action_value)
+        # Not exp(): a state may have no legal action. Its mass must still be 1, all on a return of 0.
+        p = self._of_action(log_probs, best).softmax(-1)
+        returns, legal = z.to(p.dtype).expand_as(p), self.greedy.allows(log_probs[..., 0, :], best)
+        returns = returns if legal is None else returns.where(legal.unsqueeze(-1), 0)
+        return categorical_projection(step.td_target(returns, atoms=True), p, z)
 
     def _of_action(self, log_probs: Tensor, action: Tensor) -> Tensor:
         """Picks an action's log-probabilities from ``[*batch, atoms, actions]``."""

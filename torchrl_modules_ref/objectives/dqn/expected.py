@@ -20,8 +20,9 @@ class DQNLoss(LossModule):
         L = d\big(Q(s, a),\; r + \gamma \, Q'(s', a^*)\big), \qquad
         a^* = \operatorname*{arg\,max}_{a'} Q'(s', a')
 
-    :math:`Q'` is the target network, and counts as 0 after a terminated step. Double DQN picks
-    :math:`a^*` with :math:`Q`. γ is 0.99 until :meth:`~LossModule.make_value_estimator` sets it.
+    :math:`Q'` is the target network, and counts as 0 after a terminated step or with no legal
+    action. A step whose own action is masked does not count. Double DQN picks :math:`a^*` with
+    :math:`Q`. γ is 0.99 until :meth:`~LossModule.make_value_estimator` sets it.
 
     Args:
         value_network: A :class:`~torchrl_modules_ref.modules.QValueActor`, or a plain network
@@ -123,9 +124,10 @@ class DQNLoss(LossModule):
             7.75
         """
         step = Step(self, tensordict)
-        q = self.greedy.value(self.critic.read(step), step.action)
-        y = self.compute_target(tensordict).detach()
-        loss = step.reduce(distance_loss(q, y, self.loss_function))
+        values, y = self.critic.read(step), self.compute_target(tensordict).detach()
+        q, legal = self.greedy.value(values, step.action), self.greedy.allows(values, step.action)
+        q = q if legal is None else q.where(legal, y)
+        loss = step.reduce(distance_loss(q, y, self.loss_function), legal)
         step.write(self.tensor_keys.priority, (q.detach() - y).square().unsqueeze(-1))
         return self.pack({"loss": loss})
 

@@ -138,7 +138,7 @@ class IQLLoss(LossModule):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Computes every term, and writes the priorities into ``tensordict``."""
         step = Step(self, tensordict)
-        advantage, log_pi = self.advantage(step), log_prob(self.actor.policy(step), step)
+        advantage, log_pi = self.advantage(step), self.stored_log_prob(step)
         loss_value, _ = offer(self.value_loss, tensordict, advantage=advantage)
         loss_actor, _ = offer(self.actor_loss, tensordict, advantage=advantage, log_pi=log_pi)
         loss_qvalue, errors = self.qvalue_loss(tensordict)
@@ -179,11 +179,15 @@ class IQLLoss(LossModule):
     ) -> Part:
         """Returns the actor's loss and an empty dictionary, and writes the log-probabilities."""
         step = Step(self, tensordict)
-        log_pi = log_prob(self.actor.policy(step), step) if log_pi is None else log_pi
+        log_pi = self.stored_log_prob(step) if log_pi is None else log_pi
         advantage = self.advantage(step) if advantage is None else advantage
         loss = step.reduce(advantage_weighted_loss(log_pi, advantage, self.temperature))
         step.write(self.tensor_keys.log_prob, log_pi)
         return loss, {}
+
+    def stored_log_prob(self, step: Step) -> Tensor:
+        """Returns the actor's log-probability of the stored action."""
+        return log_prob(self.actor.policy(step), step)
 
     def stored_values(self, critics: NetworkView, step: Step) -> Tensor:
         """Returns each critic's value of the stored action, ``[critics, *batch]``."""

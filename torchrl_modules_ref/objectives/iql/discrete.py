@@ -18,7 +18,8 @@ from torchrl_modules_ref.objectives.toolkit import (
 class DiscreteIQLLoss(IQLLoss):
     r"""Implicit Q-learning for discrete actions, with critics that value every action at once.
 
-    The equations and the parts are those of :class:`IQLLoss`.
+    The equations and the parts are those of :class:`IQLLoss`. A stored action that the actor masks
+    adds nothing to the actor's loss.
 
     Args:
         actor_network: An actor with a categorical or a one-hot distribution.
@@ -94,6 +95,11 @@ class DiscreteIQLLoss(IQLLoss):
         )
         self.action_space = None if action_space is None else action_space_of(action_space)
         check_choice("action_space", self.action_space, (None, "categorical", "one_hot"))
+
+    def stored_log_prob(self, step: Step) -> Tensor:
+        """Returns the actor's log-probability of the stored action, or 0 if that is masked."""
+        log_pi = super().stored_log_prob(step)
+        return log_pi.masked_fill(log_pi.isneginf(), 0)
 
     def stored_values(self, critics: NetworkView, step: Step) -> Tensor:
         """Returns each critic's value of the stored action, ``[critics, *batch]``."""

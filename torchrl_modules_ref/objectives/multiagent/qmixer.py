@@ -21,6 +21,9 @@ class QMixerLoss(LossModule):
         L = \ell\Big(f\big(Q_1(o_1, a_1), \dots, Q_n(o_n, a_n), s\big),\;
         r + \gamma f'\big(\max_a Q'_1(o'_1, a), \dots, \max_a Q'_n(o'_n, a), s'\big)\Big)
 
+    An agent with no legal action has :math:`Q_i = 0`. A step in which one took a masked action,
+    though it had a legal one, does not count.
+
     Args:
         local_value_network: The agents' greedy policy, such as a
             :class:`~torchrl_modules_ref.modules.QValueActor` with keys under ``"agents"``.
@@ -115,10 +118,18 @@ class QMixerLoss(LossModule):
                 "set_keys(local_value=...)."
             )
         agents = self.agents.outputs(step)
-        taken = self.greedy.value(agents.read(keys.action_value), step.action)
+        values = agents.read(keys.action_value)
+        taken, legal = (
+            self.greedy.value(values, step.action),
+            self.greedy.allows(values, step.action),
+        )
+        taken = taken if legal is None else taken.where(legal, 0)
         q = self.mixer(agents.with_entries({keys.local_value: taken.unsqueeze(-1)}))
         y = self.compute_target(tensordict).detach()
-        loss = step.reduce(distance_loss(q, y, self.loss_function))
+        if legal is not None:
+            legal = legal.reshape(*q.shape, -1).all(-1)
+            q = q.where(legal, y)
+        loss = step.reduce(distance_loss(q, y, self.loss_function), legal)
         step.write(keys.priority, (q.detach() - y).square().unsqueeze(-1))
         return self.pack({"loss": loss})
 

@@ -31,7 +31,8 @@ class DiscreteSACLoss(TemperedLoss):
     r"""Soft actor-critic for discrete actions (Christodoulou, 2019).
 
     A sum over the actions replaces the draw. Those of probability 0, such as masked ones, add
-    nothing. With the target critics :math:`Q'_i` and the policy's entropy :math:`H`:
+    nothing, so a state with no legal action is worth 0. With the target critics :math:`Q'_i` and
+    the policy's entropy :math:`H`:
 
     .. math::
 
@@ -54,7 +55,8 @@ class DiscreteSACLoss(TemperedLoss):
         max_alpha: Its upper bound.
         fixed_alpha: Whether to keep the temperature as it is.
         target_entropy_weight: The share :math:`w` of the largest entropy to aim for.
-        target_entropy: :math:`\bar H`. ``"auto"`` is :math:`w \log n`.
+        target_entropy: :math:`\bar H`. ``"auto"`` is :math:`w \log n(s)`, for a state's
+            :math:`n(s)` legal actions. The attribute has its value for all :math:`n`.
         delay_qvalue: Whether to keep target critics.
         separate_losses: Whether only the actor's loss trains a trunk that the networks share.
         reduction: ``"mean"`` (the default), ``"sum"`` or ``"none"``.
@@ -100,8 +102,11 @@ class DiscreteSACLoss(TemperedLoss):
         (-1.972, -1.972)
         >>> round(loss.target_entropy.item(), 3), round(0.98 * math.log(3), 3)
         (1.077, 1.077)
-        >>> loss.actor_loss(data)[1]  # -H, without a gradient
-        {'log_prob': tensor(-0.6931)}
+
+        With two legal actions the aim is 0.98 log 2, which the entropy exceeds, so α falls.
+
+        >>> torch.autograd.grad(out["loss_alpha"], loss.log_alpha), round(0.02 * math.log(2), 4)
+        ((tensor(0.0139),), 0.0139)
     """
 
     @dataclass
@@ -112,6 +117,8 @@ class DiscreteSACLoss(TemperedLoss):
 
     tensor_keys: default_keys
     SUPPORTED_VALUE_ESTIMATORS = LossModule.TD_ESTIMATORS
+    # A logit this far below the others has been masked by hand, as with -1e9.
+    MASKED_LOGIT = -1000.0
 
     def __init__(
         self,
@@ -157,13 +164,15 @@ class DiscreteSACLoss(TemperedLoss):
         self.num_actions = (
             None if num_actions is None else check_positive_int("num_actions", num_actions)
         )
-        if target_entropy == "auto":
+        self.target_entropy_weight, automatic = target_entropy_weight, target_entropy == "auto"
+        if automatic:
             if self.num_actions is None:
                 raise ValueError(
                     "target_entropy='auto' needs num_actions, or an actor with a spec."
                 )
             target_entropy = target_entropy_weight * math.log(self.num_actions)
         self.add_temperature(alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy)
+        self._automatic = automatic
         self.declare_outputs(["loss_actor", "loss_qvalue", "loss_alpha", "alpha", "entropy"])
         self.make_value_estimator()
 
@@ -176,6 +185,8 @@ class DiscreteSACLoss(TemperedLoss):
         loss_actor, expected = offer(self.actor_loss, tensordict, q=q)
         terms = {"loss_actor": loss_actor, "loss_qvalue": loss_qvalue}
         terms |= self.temperature_terms(step, expected["log_prob"])
+        if "entropy" in expected:
+            terms["entropy"] = step.average(expected["entropy"])
         step.write(self.tensor_keys.priority, errors["td_error"])
         return self.pack(terms, step)
 
@@ -195,12 +206,21 @@ class DiscreteSACLoss(TemperedLoss):
         return loss, {"td_error": (taken - y).detach().abs().amax(0)}
 
     def actor_loss(self, tensordict: TensorDictBase, *, q: Tensor | None = None) -> Part:
-        """Returns the actor's loss, and the expected ``"log_prob"`` for :meth:`alpha_loss`."""
+        r"""Returns the actor's loss, and the expected ``"log_prob"`` for :meth:`alpha_loss`.
+
+        Under a mask, that is :math:`-H - w \log (n / n(s))`, so that one ``target_entropy`` serves
+        every state. ``"entropy"`` is :math:`H` itself.
+        """
         step = Step(self, tensordict)
         log_pi = self._logits(self.actor.policy(step))
         q = self.critics.frozen.read(step) if q is None else q
         value, entropy = discrete_soft_value(q.detach(), log_pi, self.alpha)
-        return step.reduce(-value), {"log_prob": -entropy.detach()}
+        entropy = entropy.detach()
+        log_prob = -entropy
+        if self._automatic:
+            legal = (log_pi > self.MASKED_LOGIT).sum(-1, dtype=entropy.dtype).clamp(min=1)
+            log_prob = log_prob + self.target_entropy_weight * (legal / log_pi.shape[-1]).log()
+        return step.reduce(-value), {"log_prob": log_prob, "entropy": entropy}
 
     def _logits(self, policy: Distribution) -> Tensor:
         logits = getattr(policy, "logits", None)
@@ -213,7 +233,8 @@ class DiscreteSACLoss(TemperedLoss):
             raise ValueError(
                 f"num_actions={self.num_actions}, but the actor has {logits.shape[-1]} logits."
             )
-        return logits
+        mask = getattr(policy, "mask", None)
+        return logits if mask is None else logits.where(mask.any(-1, keepdim=True), -math.inf)
 
 
 def _spec_of(action_space: str | TensorSpec | None, actor: nn.Module) -> TensorSpec | None:

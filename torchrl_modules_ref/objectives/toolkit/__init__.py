@@ -10,6 +10,7 @@ from torchrl_modules_ref.objectives.toolkit.keys import ReplayKeys, StepKeys
 from torchrl_modules_ref.objectives.toolkit.likelihoods import divergence, entropy, log_prob
 from torchrl_modules_ref.objectives.toolkit.network import Network
 from torchrl_modules_ref.objectives.toolkit.network import Networks as Networks
+from torchrl_modules_ref.objectives.toolkit.padding import without_padding
 from torchrl_modules_ref.objectives.toolkit.shapes import aligned
 from torchrl_modules_ref.objectives.toolkit.states import Action as Action
 from torchrl_modules_ref.objectives.toolkit.states import States
@@ -40,4 +41,5 @@ __all__ = [
     "offer",
     "snapshot",
     "takes_tensors",
+    "without_padding",
 ]

@@ -1,5 +1,6 @@
 """What a value-based loss must know of its greedy policy."""
 
+import torch
 from torch import Tensor, nn
 
 from torchrl_modules_ref._core.keys import Key
@@ -49,3 +50,17 @@ class Greedy:
     def value(self, q: Tensor, action: Tensor) -> Tensor:
         """Picks the value of an action in this encoding, ``[*batch]``, from ``[*batch, n]``."""
         return action_value(q, action, one_hot=self.action_space != "categorical")
+
+    def allows(self, q: Tensor, action: Tensor) -> Tensor | None:
+        """Returns whether the policy's mask allows each action, or ``None`` if it has no mask.
+
+        A stored action may be illegal, if it is padding or was drawn at random. No policy or target
+        reads its value, so there is nothing to learn from it.
+
+        Args:
+            q: The values that the policy wrote, ``[*batch, n]``.
+            action: An action for each row.
+        """
+        if self.head is None or (self.head.action_mask_key is None and not self.head.safe):
+            return None
+        return self.value((q == torch.finfo(q.dtype).min).int(), action) == 0

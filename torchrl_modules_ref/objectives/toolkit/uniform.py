@@ -2,13 +2,15 @@
 
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
 from torchrl_modules_ref._core.keys import Key
 from torchrl_modules_ref.data import Bounded, Composite, TensorSpec
+from torchrl_modules_ref.objectives.toolkit.likelihoods import heads
 
 
 class UniformActions(nn.Module):
-    """Draws actions within a spec's bounds, or within ±1 where it has no finite ones.
+    """Draws actions within a spec's bounds, or else within the policy's, or else within ±1.
 
     Args:
         spec: The action's spec, or a composite with those of its parts.
@@ -36,7 +38,11 @@ class UniformActions(nn.Module):
                 self.register_buffer(self.names[key], bounds, persistent=False)
 
     def forward(
-        self, like: dict[Key, Tensor], log_prob: Tensor, dims: int
+        self,
+        like: dict[Key, Tensor],
+        log_prob: Tensor,
+        dims: int,
+        policy: Distribution | None = None,
     ) -> tuple[dict[Key, Tensor], Tensor]:
         """Returns actions by their keys, and their log-density.
 
@@ -44,12 +50,15 @@ class UniformActions(nn.Module):
             like: Actions of the shape to draw, each ``[count, *batch, ...]``.
             log_prob: A tensor with the shape of their log-probabilities.
             dims: The number of batch dimensions.
+            policy: The distribution that drew them, for its ``low`` and ``high``.
         """
         actions, density = {}, torch.zeros_like(log_prob)
         for key, x in like.items():
             name = self.names.get(key, self.names.get(None))
             if name is None:
-                low, width = x.new_full((), -1), x.new_full((), 2)
+                head = None if policy is None else heads(policy).get(key, policy)
+                low = _like(x, getattr(head, "low", -1))
+                width = _like(x, getattr(head, "high", 1)) - low
             else:
                 bounds = getattr(self, name).to(x.dtype)
                 while bounds.ndim > x.ndim - dims:  # the spec of a batch of environments
@@ -61,3 +70,7 @@ class UniformActions(nn.Module):
             volume = torch.where(width > 0, width, 1).log().expand_as(x)
             density = density - volume.reshape(*density.shape, -1).sum(-1)
         return actions, density
+
+
+def _like(action: Tensor, bound: Tensor | float) -> Tensor:
+    return bound.detach().to(action) if isinstance(bound, Tensor) else action.new_full((), bound)

@@ -16,6 +16,8 @@ from tests.objectives.naive.plain import (
 )
 from torchrl_modules_ref import objectives
 
+HALF = (HIGH - LOW) / 2
+
 
 def ddpg(net, target, b, delay_actor=False):
     with torch.no_grad():
@@ -28,7 +30,7 @@ def ddpg(net, target, b, delay_actor=False):
     return {"loss_value": b.mean(error), "loss_actor": b.mean(-q), "td_error": error}
 
 
-def twin_critics(net, target, b, policy_noise=0.2, noise_clip=0.5):
+def twin_critics(net, target, b, policy_noise=0.2 * HALF, noise_clip=0.5 * HALF):
     with torch.no_grad():
         a2 = target.actor(b.s2)
         noise = (policy_noise * torch.randn_like(a2)).clamp(-noise_clip, noise_clip)
@@ -47,7 +49,7 @@ def td3(net, target, b, **noise):
     return terms | {"loss_actor": b.mean(-q)}
 
 
-def td3_bc(net, target, b, alpha=2.5):
+def td3_bc(net, target, b, alpha=2.5 * HALF**2):
     terms = twin_critics(net, target, b)
     a = net.actor(b.s)
     with frozen(net.critics):
