@@ -61,6 +61,7 @@ def test_each_element_gets_its_own_noise_within_both_limits(kind):
         return action[..., :1]
 
     seen, options = [], {"bounds": (-1, torch.tensor([1, 0.1])), "noise_clip": 0.6}
+    options["policy_noise"] = 0.2
     actor = Actor(lambda x: 0 * x[..., :2])
     loss = kind(actor, ValueOperator(critic, ["action"]), delay_qvalue=False, **options)
     loss(continuous_steps(4000))

@@ -65,7 +65,7 @@ CASES = {
     "TD3BCLoss": LossCase(
         twin("TD3BCLoss"),
         TWIN,
-        options=[*TWIN_OPTIONS, {"alpha": 0.7}],
+        options=[*TWIN_OPTIONS[:-1], TWIN_OPTIONS[-1] | {"alpha": 2.5}, {"alpha": 0.7}],
         differs={
             "mask": "TorchRL counts padding in λ and in the cloning term",
             "weight": "TorchRL does not weigh the cloning term",

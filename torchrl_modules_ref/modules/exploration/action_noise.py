@@ -1,6 +1,8 @@
 """Noise that is added to continuous actions."""
 
 import math
+from collections.abc import Callable
+from typing import Self
 
 import torch
 from numpy.typing import ArrayLike
@@ -217,6 +219,12 @@ class OrnsteinUhlenbeckProcessModule(_ActionNoise):
     def _fit_to_spec(self) -> None:
         if self._follows_range:
             self.sigma = 0.2 * half_range(self._action_spec)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        if isinstance(self.sigma, Tensor) and self._action_spec is not None:
+            self.sigma = self.sigma.to(self._action_spec.device)
+        return self
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Advances the process and adds it, if exploration is on."""

@@ -31,11 +31,12 @@ def classification_bc(net, target, b):
 
 
 def dt(net, target, b, loss_function="l2"):
-    return {"loss": b.mean(distance(loss_function, net.actor(b.s, b.a), b.a).mean(-1))}
+    s, a = b.s * b.mask[..., None], b.a * b.mask[..., None]
+    return {"loss": b.mean(distance(loss_function, net.actor(s, a), a).mean(-1))}
 
 
 def online_dt(net, target, b, samples_mc_entropy=1):
-    pi = net.policy(b.s)
+    pi = net.policy(b.s * b.mask[..., None])
     drawn = torch.cat([pi.rsample([1]), pi.rsample([samples_mc_entropy - 1])])
     entropy = b.mean(-pi.log_prob(drawn).mean(0))
     return {
