@@ -194,8 +194,12 @@ class TransformedEnv(EnvBase):
         return self
 
     def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
-        """Seeds the base environment, and returns a seed for the next environment."""
+        """Seeds the base environment, the transforms and the random actions, as the base does."""
         return self.base_env.set_seed(seed, static_seed)
+
+    def _seeded(self) -> Stepping:
+        base: EnvBase = child_slots(self)["base_env"]
+        return base._seeded()
 
     def _close(self) -> None:
         self.base_env.close()
@@ -256,6 +260,11 @@ class TransformedEnv(EnvBase):
         self._inputs, self._outputs, self._plan = inputs.lock_(), outputs.lock_(), None
         self._step_chain, self._reset_chain, self._masks = step, reset, masks
         self._ours = is_ours(self) and all(map(is_ours, self._links()))
+        # Our transforms draw in a step only through a function or a module that they were given.
+        held = (x for link in self._links() for x in (*vars(link).values(), *link.children()))
+        self._draws = not self._ours or any(
+            callable(x) and not isinstance(x, Transform | EnvBase | TensorSpec) for x in held
+        )
         self._derived_from = base._layout()
 
     def _set_part(self, part: str, spec: TensorSpec) -> None:

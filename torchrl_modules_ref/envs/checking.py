@@ -30,7 +30,7 @@ def check_env_specs(
         env: The environment.
         return_contiguous: A speed hint without effect: each step is checked by itself.
         check_dtype: Whether dtypes must match.
-        seed: A seed for the environment. torch's own random state is put back afterwards.
+        seed: A seed for the environment.
         tensordict: The input of the reset.
         break_when_any_done: Whether to stop at the end of an episode, or else reset and go on.
 

@@ -55,6 +55,8 @@ class Layout:
                 if isinstance(spec, Composite):
                     spec._watcher = self
         self.batch_dims = inputs.ndim
+        leaves = [*inputs.values(True, True), *outputs.values(True, True)]
+        self.on_gpu = any(x is not None and x.device and x.device.type == "cuda" for x in leaves)
         self.actions = inputs["full_action_spec"].items(True, True)
         self.rewards = outputs["full_reward_spec"].items(True, True)
         done_spec = outputs["full_done_spec"]

@@ -63,7 +63,8 @@ def _at_random(env: Stepping) -> Policy:
         if getattr(spec, "mask", None) is not None or env._layout().actions is not actions:
             return env.rand_action(tensordict)
         if not drawn:
-            drawn.extend(spec.rand((most,)).unbind(0))
+            with env._drawing_actions():
+                drawn.extend(spec.rand((most,)).unbind(0))
         put(tensordict, key, drawn.pop())
         return tensordict
 

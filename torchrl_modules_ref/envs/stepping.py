@@ -1,8 +1,8 @@
 """Resetting and stepping an environment."""
 
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, ClassVar, Self
 
-import numpy as np
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 
@@ -12,17 +12,16 @@ from torchrl_modules_ref._core.compat.entries import choose, entries, moved, put
 from torchrl_modules_ref.data.specs.base import Device, Shape, as_device
 from torchrl_modules_ref.envs.layout import Layout
 from torchrl_modules_ref.envs.mdp import NOTHING, advance
+from torchrl_modules_ref.envs.seeding import drawing_from, generators, next_seed
 from torchrl_modules_ref.envs.spec_access import OUTPUTS, HasSpecs
+
+# The resets under way, by environment, since one may call set_seed.
+_RESETTING: dict[int, ExitStack] = {}
 
 
 def is_ours(thing: object) -> bool:
     """Whether an object's class is one of this package's, whose habits we know."""
     return type(thing).__module__.startswith("torchrl_modules_ref.")
-
-
-def next_seed(seed: int) -> int:
-    """Returns the seed for the next environment of a batch, which is also TorchRL's."""
-    return int.from_bytes(np.random.default_rng(seed).bytes(8)) % (2**32 - 1)
 
 
 class Stepping(HasSpecs):
@@ -31,6 +30,11 @@ class Stepping(HasSpecs):
     # Whether a tensordict must have the environment's batch size. A stateless one takes any.
     batch_locked: bool = True
     _shows: ClassVar[str | None] = None  # the attribute whose own attributes this object offers too
+    # Until set_seed makes these, torch's generator serves. They are two, so that the same actions
+    # give the same episodes, whether they are drawn or played back.
+    _episode_rng: torch.Generator | None = None
+    _action_rng: torch.Generator | None = None
+    _draws = True  # whether a step may draw from torch's generator, which takes time to prepare for
 
     def __init__(
         self,
@@ -45,6 +49,7 @@ class Stepping(HasSpecs):
         self.run_type_checks, self._allow_done_after_reset = run_type_checks, allow_done_after_reset
         self.is_closed = False
         self._ours = is_ours(self)
+        self._draws = not self._ours
 
     def reset(
         self, tensordict: TensorDictBase | None = None, *, set_state: bool = False, **kwargs: Any
@@ -136,15 +141,16 @@ class Stepping(HasSpecs):
             tensordict = wrap({}, self._batch_size, self._device)
         self._check_batch(tensordict)
         extra = tensordict.batch_size[: tensordict.ndim - layout.batch_dims] or None
-        for key, spec in layout.actions:
-            if key in masks and (mask := tensordict.get(masks[key], None)) is not None:
-                put(tensordict, key, spec._rand_masked(mask).view(spec._batched(extra)))
-            elif type(key) is str:
-                put(tensordict, key, spec.rand(extra))
-            else:  # a group of agents has a batch size of its own
-                if tensordict.get(key[:-1], None) is None:
-                    tensordict.set(key[:-1], self.full_action_spec[key[:-1]].zero(extra).empty())
-                tensordict.set(key, spec.rand(extra))
+        with self._drawing_actions():
+            for key, spec in layout.actions:
+                if key in masks and (mask := tensordict.get(masks[key], None)) is not None:
+                    put(tensordict, key, spec._rand_masked(mask).view(spec._batched(extra)))
+                elif type(key) is str:
+                    put(tensordict, key, spec.rand(extra))
+                else:  # a group of agents has a batch size of its own
+                    if tensordict.get(group := key[:-1], None) is None:
+                        tensordict.set(group, self.full_action_spec[group].zero(extra).empty())
+                    tensordict.set(key, spec.rand(extra))
         return tensordict
 
     def rand_step(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
@@ -152,16 +158,24 @@ class Stepping(HasSpecs):
         return self.step(self.rand_action(tensordict))
 
     def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
-        """Seeds the environment and torch, and returns a seed for the next environment.
+        """Seeds the environment and its random actions, and returns a seed for the next one.
+
+        What the environment and its transforms then draw from torch comes from a stream of their
+        own. The rest of the program keeps its stream, which ``torch.manual_seed`` seeds.
 
         Args:
             seed: The seed.
             static_seed: Whether to return the same seed, and give it to every member of a batch.
         """
-        if seed is not None:
-            torch.manual_seed(seed)
-        self._set_seed(seed)
-        return seed if seed is None or static_seed else next_seed(seed)
+        if seed is None:
+            self._set_seed(None)
+            return None
+        setup, self._episode_rng, self._action_rng = generators(seed, len(self._batch_size))
+        with drawing_from(setup, on_gpu=True):  # a subclass may call torch.manual_seed
+            self._set_seed(seed)
+        if (reset := _RESETTING.get(id(self))) is not None:  # the rest of it follows the seed
+            reset.enter_context(self._drawing())
+        return seed if static_seed else next_seed(seed)
 
     def fake_tensordict(self) -> TensorDictBase:
         """Returns a step of zeros, with the keys, shapes and dtypes of a real one."""
@@ -204,8 +218,18 @@ class Stepping(HasSpecs):
         raise NotImplementedError(f"{type(self).__name__} must implement _step(tensordict).")
 
     def _set_seed(self, seed: int | None) -> object:
-        """Seeds the environment's own generators. torch's is seeded already."""
+        """Seeds the environment's own generators. Its draws from torch's are seeded already."""
         return None
+
+    def _seeded(self) -> "Stepping":
+        """Returns the environment that holds the generators."""
+        return self
+
+    def _drawing(self) -> AbstractContextManager[None]:
+        return drawing_from(self._seeded()._episode_rng, self._layout().on_gpu)
+
+    def _drawing_actions(self) -> AbstractContextManager[None]:
+        return drawing_from(self._seeded()._action_rng, self._layout().on_gpu)
 
     def _close(self) -> None:
         pass
@@ -229,13 +253,21 @@ class Stepping(HasSpecs):
     def _first(self, tensordict: TensorDictBase | None, kwargs: dict[str, Any]) -> TensorDictBase:
         """Returns what ``_reset`` gives, completed. Rows that are not reset hold anything."""
         layout = self._layout()
-        return self._completed(self._reset(tensordict, **kwargs), tensordict, layout, "_reset")
+        with ExitStack() as scope:
+            scope.enter_context(self._drawing())
+            _RESETTING[id(self)] = scope
+            scope.callback(_RESETTING.pop, id(self), None)
+            out = self._reset(tensordict, **kwargs)
+        return self._completed(out, tensordict, layout, "_reset")
 
     def _next(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Returns what ``_step`` gives, completed. Rows that do not step hold anything."""
         layout = self._layout()
         layout.check_actions(tensordict, self)
-        return self._completed(self._step(tensordict), tensordict, layout, "_step")
+        if not self._draws:
+            return self._completed(self._step(tensordict), tensordict, layout, "_step")
+        with self._drawing():
+            return self._completed(self._step(tensordict), tensordict, layout, "_step")
 
     def _completed(
         self, out: TensorDictBase, given: TensorDictBase | None, layout: Layout, method: str

@@ -70,9 +70,8 @@ class BatchedEnv(EnvBase):
         return list(self._ask(method, dict.fromkeys(range(self.num_workers), args)).values())
 
     def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
-        """Seeds each environment with the seed that the one before returns, and seeds torch."""
-        if seed is not None:
-            torch.manual_seed(seed)
+        """Seeds each environment with the seed that the one before returns, and the random actions."""
+        super().set_seed(seed, static_seed)
         for i in range(self.num_workers):
             seed = self._ask("invoke", {i: ("set_seed", (seed, static_seed), {})})[i]
         return seed

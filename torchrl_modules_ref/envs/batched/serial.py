@@ -63,6 +63,7 @@ class SerialEnv(BatchedEnv):
             on_failure.pop_all()
         for i, member in enumerate(self._members):
             setattr(self, f"worker{i}", member.env)
+            self._draws |= member.env._draws
         self._all_arrays = all(isinstance(m.env, ArrayEnv) and m.env._ours for m in self._members)
 
     def _close(self) -> None:

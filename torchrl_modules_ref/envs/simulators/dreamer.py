@@ -92,6 +92,3 @@ class DreamerEnv(ModelBasedEnvBase):
         elif any(key in tensordict for key in self.reset_keys):  # an episode has ended
             return start
         return start.update(tensordict.select(*self.state_keys, strict=False))
-
-    def _set_seed(self, seed: int | None) -> None:
-        """The model draws from torch's generator."""

@@ -79,6 +79,7 @@ class GymWrapper(ArrayEnv):
             raise ValueError("A vector env cannot skip frames. Append a FrameSkipTransform.")
         self._env, self._simulator = env, ManualReset(env) if vector else env
         self._categorical = categorical_action_encoding
+        self._draws |= not _is_stock(env, gymnasium)
         self._make_codecs()
 
         spec = self._observations.spec
@@ -161,6 +162,14 @@ class GymWrapper(ArrayEnv):
         signals = flags(terminated, truncated, batch)
         signals["reward"] = column(total, np.float32, batch)
         return self._observed(raw, signals)
+
+
+def _is_stock(env: Any, gymnasium: Any) -> bool:
+    """Whether all of an environment is Gymnasium's or ALE's, which draw nothing from torch."""
+    if type(env).__module__.partition(".")[0] not in ("gymnasium", "ale_py"):
+        return False
+    wraps = isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper)
+    return all(_is_stock(x, gymnasium) for x in ([env.env] if wraps else getattr(env, "envs", ())))
 
 
 class GymEnv(GymWrapper):

@@ -54,7 +54,7 @@ class ModelBasedEnvBase(EnvBase):
             run_type_checks=run_type_checks,
             allow_done_after_reset=allow_done_after_reset,
         )
-        self.world_model = world_model.to(device)
+        self.world_model, self._draws = world_model.to(device), True
 
     def set_specs_from_env(self, env: EnvBase) -> None:
         """Copies the batch size and the specs of another environment."""
