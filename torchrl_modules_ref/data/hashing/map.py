@@ -1,18 +1,19 @@
 """A store of tensordicts that is keyed by the contents of other tensordicts."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Self
 
 import torch
-from tensordict import NestedKey, TensorDictBase
+from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
-from torchrl_modules_ref._core.checks import leaf_keys, require
+from torchrl_modules_ref._core.checks import check_layout_version, leaf_keys, require
 from torchrl_modules_ref._core.keys import as_keys
 from torchrl_modules_ref.data.hashing.query import HashToInt, QueryModule
-from torchrl_modules_ref.data.hashing.rows import RowStorage
+from torchrl_modules_ref.data.hashing.rows import RowStorage, columns_of, rows_of, write_rows
 
 
 class NotStoredError(KeyError, IndexError):
@@ -24,12 +25,13 @@ class TensorDictMap(TensorDictModuleBase):
 
     :meth:`from_tensordict_pair` makes one with the usual parts. A batch acts as its elements would,
     one after another, and a write that fails changes nothing. Reading an unknown key raises a
-    ``KeyError``. As a module, it writes the stored values into its input.
+    ``KeyError``. As a module, it writes the stored values into its input. Threads may share it,
+    and its state dict has the keys and the values, whatever the storage.
 
     Args:
         query_module: Turns keys into indices, with a :class:`HashToInt`.
-        storage: Holds the values: anything with a ``max_size`` that a tensor of indices reads and
-            writes, or a tensordict with one batch dimension.
+        storage: Holds the values: a replay buffer's storage, a tensordict with one batch dimension,
+            or anything with a ``max_size`` that a tensor of indices reads and writes.
         collate_fn: Applied to what is read from the storage.
         out_keys: The entries of a value to keep. Defaults to those of the first write.
         write_fn: Gives what to store: ``write_fn(new)`` for a new key, and ``write_fn(new, old)``
@@ -49,6 +51,9 @@ class TensorDictMap(TensorDictModuleBase):
         >>> visits[states]["count"], len(visits), TensorDict(state=5) in visits
         (tensor([2, 1, 2]), 2, False)
     """
+
+    _version = 2
+    _unseen = 0  # how many keys came from a state without their values, until those are found
 
     def __init__(
         self,
@@ -89,7 +94,7 @@ class TensorDictMap(TensorDictModuleBase):
             out_keys: As in the constructor.
             max_size: The most keys that it may hold. A write beyond that is refused.
             storage_constructor: Makes the storage from ``max_size``. The default one grows as
-                needed, and is saved in the state dict.
+                needed.
             hash_module: As for :class:`QueryModule`.
             collate_fn: As in the constructor.
             write_fn: As in the constructor.
@@ -113,30 +118,45 @@ class TensorDictMap(TensorDictModuleBase):
 
     def contains(self, item: TensorDictBase) -> Tensor:
         """Tells for each batch element whether it is a key."""
-        return self._indices(item) < len(self)
+        with self._numbering._lock:
+            return self._indices(item) < len(self)
 
     def clear(self) -> None:
         """Forgets every key."""
-        self._numbering._keep_first(0)
+        with self._numbering._lock:
+            self._numbering._keep_first(0)
+            self._unseen = 0
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Returns the keys' digests and a copy of the values."""
+        with self._numbering._lock:
+            return super().state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Replaces the keys and the values."""
+        with self._numbering._lock:
+            return super().load_state_dict(*args, **kwargs)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Writes the stored values into ``tensordict``, and returns it."""
         return tensordict.update(self[tensordict])
 
     def __len__(self) -> int:
-        return len(self._numbering)
+        with self._numbering._lock:
+            return len(self._numbering)
 
     def __contains__(self, item: TensorDictBase) -> bool:
         return bool(self.contains(item).all())
 
     def __getitem__(self, item: TensorDictBase) -> Any:
-        index = self._indices(item)
-        if (unknown := index >= len(self)).any():
-            raise NotStoredError(
-                f"{int(unknown.sum())} of {index.numel()} keys are not in the map, the first at "
-                f"{unknown.nonzero()[0].tolist()}. Select the known ones with contains()."
-            )
-        rows = self.storage[index.flatten()]
+        with self._numbering._lock:
+            index = self._indices(item)
+            if (unknown := index >= len(self)).any():
+                raise NotStoredError(
+                    f"{int(unknown.sum())} of {index.numel()} keys are not in the map, the first "
+                    f"at {unknown.nonzero()[0].tolist()}. Select the known ones with contains()."
+                )
+            rows = self._read(index.flatten())
         rows = rows if self.collate_fn is None else self.collate_fn(rows)
         return rows if index.ndim == 1 else rows.reshape(index.shape) if index.ndim else rows[0]
 
@@ -148,8 +168,8 @@ class TensorDictMap(TensorDictModuleBase):
         for key in self._kept:
             require(value, key, self, "Check its out_keys.")
         value = value.select(*self._kept) if self._kept else value
-        value, known = value.reshape(-1) if value.ndim else value.unsqueeze(0), len(self)
-        try:
+        value = value.reshape(-1) if value.ndim else value.unsqueeze(0)
+        with self._writing() as known:
             query = self.query_module(item, clone=True)
             if len(self) > self.max_size:
                 raise ValueError(
@@ -157,10 +177,7 @@ class TensorDictMap(TensorDictModuleBase):
                 )
             if len(value):
                 index, value = self._merged(query[self.query_module.index_key], value, known)
-                self.storage[index] = value
-        except BaseException:
-            self._numbering._keep_first(known)
-            raise
+                write_rows(self.storage, index, value)
         self.out_keys = self.out_keys or leaf_keys(value)
         if not item.is_locked:
             item.update(query.select(*self.query_module.out_keys))
@@ -168,6 +185,64 @@ class TensorDictMap(TensorDictModuleBase):
     @property
     def _numbering(self) -> Any:
         return self.query_module.hash_to_int
+
+    @contextmanager
+    def _writing(self) -> Iterator[int]:
+        """Yields the number of keys, to which an error brings the map back."""
+        # What a storage allocates in inference mode, it could never write outside it.
+        with self._numbering._lock, torch.inference_mode(False), torch.no_grad():
+            known = len(self)
+            try:
+                yield known
+            except BaseException:
+                self._numbering._keep_first(known)
+                raise
+
+    def _read(self, index: Tensor) -> Any:
+        if self._unseen:
+            try:
+                columns = columns_of(self.storage[torch.arange(self._unseen)]).values()
+            except IndexError:
+                columns = {}.values()
+            if not any(x.any() if isinstance(x, Tensor) else x for x in columns):
+                raise ValueError(
+                    "This map's keys came from a state dict of version 1, which has no values of a "
+                    f"{type(self.storage).__name__}, and its storage is empty. Load the storage too."
+                )
+            self._unseen = 0
+        return self.storage[index]
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if not isinstance(self.storage, RowStorage):  # which saves itself
+            rows = self._read(torch.arange(len(self))) if len(self) else TensorDict()
+            destination[f"{prefix}values"] = columns_of(rows)
+
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *args: Any) -> None:
+        check_layout_version(self, metadata)
+        digests = state.get(f"{prefix}query_module.hash_to_int._extra_state")
+        if digests is not None:
+            if len(digests) > self.max_size:
+                raise ValueError(
+                    f"The state has {len(digests)} keys, and max_size={self.max_size}."
+                )
+            self._load_values(state, prefix, len(digests))
+        super()._load_from_state_dict(state, prefix, metadata, *args)
+
+    def _load_values(self, state: Any, prefix: str, count: int) -> None:
+        """Takes the values from a map with any storage."""
+        own, index = f"{prefix}storage._extra_state", torch.arange(count)
+        columns = state.pop(f"{prefix}values", None)
+        if isinstance(self.storage, RowStorage):
+            if columns is not None:
+                state[own] = columns
+            return
+        if columns is None and not isinstance(self.storage, torch.nn.Module):
+            columns = state.pop(own, None)
+        if columns and count:
+            with self._writing():
+                write_rows(self.storage, index, rows_of(columns, index))
+        self._unseen = count if columns is None else 0
 
     def _indices(self, item: TensorDictBase) -> Tensor:
         query = self.query_module(item, extend=False, write_hash=False, clone=True)
@@ -183,7 +258,7 @@ class TensorDictMap(TensorDictModuleBase):
         if self.write_fn is None:
             return index, value[torch.tensor([writes[i][-1] for i in slots])]
         first, old = value[torch.tensor([writes[i][0] for i in slots])], int((index < known).sum())
-        parts = [self.write_fn(first[:old], self.storage[index[:old]])] if old else []
+        parts = [self.write_fn(first[:old], self._read(index[:old]))] if old else []
         merged = torch.cat(parts + ([self.write_fn(first[old:])] if old < len(slots) else []))
         pending, turn = list(enumerate(writes[i] for i in slots)), 1
         while pending := [(place, rows) for place, rows in pending if len(rows) > turn]:

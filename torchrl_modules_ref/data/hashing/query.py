@@ -1,5 +1,6 @@
 """From the contents of a tensordict to consecutive indices."""
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from torchrl_modules_ref._core.compat.entries import objects
 from torchrl_modules_ref._core.keys import as_key, as_keys
 from torchrl_modules_ref.data.hashing.digests import by_module
 from torchrl_modules_ref.data.hashing.siphash import SipHash
+from torchrl_modules_ref.data.hashing.zeros import canonical
 
 Hasher = Callable[[Tensor], Tensor]
 
@@ -33,6 +35,8 @@ class HashToInt(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self._indices: dict[int, int] = {}
+        self._by_bits = 0  # how many of the first digests tell −0.0 from 0.0, as version 1 did
+        self._lock = threading.RLock()
 
     def forward(self, key: Tensor, extend: bool = False) -> Tensor:
         """Returns the index of each digest.
@@ -43,9 +47,10 @@ class HashToInt(nn.Module):
         """
         if key.is_floating_point() or key.is_complex():
             raise TypeError(f"HashToInt takes integer digests, got {key.dtype}.")
-        known = self._indices
-        look_up = known.setdefault if extend else known.get
-        indices = [look_up(digest, len(known)) for digest in key.long().flatten().tolist()]
+        with self._lock:
+            known = self._indices
+            look_up = known.setdefault if extend else known.get
+            indices = [look_up(digest, len(known)) for digest in key.long().flatten().tolist()]
         return key.new_tensor(indices, dtype=torch.long).view(key.shape)
 
     def __len__(self) -> int:
@@ -59,7 +64,15 @@ class HashToInt(nn.Module):
         """Restores the numbering."""
         self._indices = {digest: i for i, digest in enumerate(state.tolist())}
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if name != "_lock"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"_by_bits": len(state["_indices"])} | state)
+        self._lock = threading.RLock()
+
     def _keep_first(self, count: int) -> None:
+        self._by_bits = min(self._by_bits, count)
         while len(self._indices) > count:
             self._indices.popitem()
 
@@ -72,7 +85,7 @@ class QueryModule(TensorDictModuleBase):
     """Gives batch elements with the same contents the same index.
 
     Contents are told apart by a 64-bit digest. Among a million different ones, two share a digest
-    with a probability of about 3 in 100 million.
+    with a probability of about 3 in 100 million. −0.0 counts as 0.0, and all NaNs as one.
 
     Args:
         in_keys: The entries that make up the contents: tensors or strings.
@@ -94,6 +107,8 @@ class QueryModule(TensorDictModuleBase):
         >>> QueryModule(["state", "action"])(data)["_index"]
         tensor([0, 1, 2, 0])
     """
+
+    _version = 2
 
     def __init__(
         self,
@@ -137,11 +152,34 @@ class QueryModule(TensorDictModuleBase):
             write_hash: Whether to write the digest too.
             clone: Overrides the constructor's ``clone``.
         """
+        batch, numbering = tensordict.batch_size, self.hash_to_int
+        digests = self._digests(tensordict, canonical)
+        if isinstance(numbering, HashToInt) and numbering._by_bits:
+            # A digest cannot be converted, so the keys of version 1 are found as they were stored.
+            old = self._digests(tensordict, Tensor.detach)
+            digests = torch.where(numbering(old) < numbering._by_bits, old, digests)
+        out = tensordict.copy() if (self.clone if clone is None else clone) else tensordict
+        out.set(self.index_key, numbering(digests, extend=extend).view(batch))
+        return out.set(self.hash_key, digests.view(batch)) if write_hash else out
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if isinstance(self.hash_to_int, HashToInt):
+            destination[f"{prefix}by_bits"] = torch.tensor(self.hash_to_int._by_bits)
+
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *args: Any) -> None:
+        check_layout_version(self, metadata)
+        digests = state.get(f"{prefix}hash_to_int._extra_state")
+        if isinstance(self.hash_to_int, HashToInt) and digests is not None:
+            self.hash_to_int._by_bits = int(state.pop(f"{prefix}by_bits", len(digests)))
+        super()._load_from_state_dict(state, prefix, metadata, *args)
+
+    def _digests(self, tensordict: TensorDictBase, prepare: Callable[[Tensor], Tensor]) -> Tensor:
         batch, parts = tensordict.batch_size, []
         for key, hasher in self.hash_module.items():
             value = require(tensordict, key, self, "Check its in_keys.")
             if isinstance(value, Tensor):
-                rows: Any = value.reshape(batch.numel(), *value.shape[len(batch) :])
+                rows: Any = prepare(value.reshape(batch.numel(), *value.shape[len(batch) :]))
             else:
                 rows = objects(value)
             parts.append(by_module(rows, hasher))
@@ -153,6 +191,4 @@ class QueryModule(TensorDictModuleBase):
                 f"{batch.numel()} elements need one integer each, but the digests have shape "
                 f"{list(digests.shape)}. Pass an aggregator, such as SipHash()."
             )
-        out = tensordict.copy() if (self.clone if clone is None else clone) else tensordict
-        out.set(self.index_key, self.hash_to_int(digests.flatten(), extend=extend).view(batch))
-        return out.set(self.hash_key, digests.view(batch)) if write_hash else out
+        return digests.flatten()

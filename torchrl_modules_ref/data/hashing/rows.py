@@ -1,4 +1,4 @@
-"""The default storage of a TensorDictMap."""
+"""The default storage of a TensorDictMap, and the way into and out of any other."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from torchrl_modules_ref._core.checks import check_layout_version, check_positive_int, leaf_keys
 from torchrl_modules_ref._core.compat.entries import from_objects, objects
+from torchrl_modules_ref.data.replay.storage import Storage
 
 
 class RowStorage(nn.Module):
@@ -19,13 +20,7 @@ class RowStorage(nn.Module):
         self._columns: dict[NestedKey, Any] = {}  # a tensor, or a list of objects
 
     def __getitem__(self, index: Tensor) -> TensorDictBase:
-        rows = TensorDict(batch_size=index.shape)
-        for key, column in self._columns.items():
-            if isinstance(column, Tensor):
-                rows.set(key, column[index.to(column.device)])
-            else:
-                rows.set(key, from_objects([column[i] for i in index.tolist()], index.shape))
-        return rows
+        return rows_of(self._columns, index)
 
     def __setitem__(self, index: Tensor, rows: TensorDictBase) -> None:
         values = {key: rows.get(key) for key in leaf_keys(rows)}
@@ -54,7 +49,39 @@ class RowStorage(nn.Module):
         return _copied(self._columns)
 
     def set_extra_state(self, state: dict[NestedKey, Any]) -> None:
-        self._columns = _copied(state)
+        with torch.inference_mode(False):  # or they could be written only in that mode
+            self._columns = _copied(state)
+
+
+def write_rows(storage: Any, index: Tensor, rows: TensorDictBase) -> None:
+    """Writes at ascending indices, of which the new ones leave no gap."""
+    if not isinstance(storage, Storage):
+        storage[index] = rows
+        return
+    with storage._lock:  # a replay buffer's storage assigns only to the items that it has
+        old = int((index < len(storage)).sum())
+        if old < len(index):
+            storage._append(rows[old:], batched=True)
+        if old:
+            storage[index[:old]] = rows[:old]
+
+
+def rows_of(columns: dict[NestedKey, Any], index: Tensor) -> TensorDictBase:
+    rows = TensorDict(batch_size=index.shape)
+    for key, column in columns.items():
+        if isinstance(column, Tensor):
+            rows.set(key, column[index.to(column.device)])
+        else:
+            rows.set(key, from_objects([column[i] for i in index.tolist()], index.shape))
+    return rows
+
+
+def columns_of(rows: TensorDictBase | list[TensorDictBase]) -> dict[NestedKey, Any]:
+    rows = torch.stack(rows) if isinstance(rows, list) else rows
+    values = {key: rows.get(key) for key in leaf_keys(rows)}
+    return {
+        k: x.detach().clone() if isinstance(x, Tensor) else objects(x) for k, x in values.items()
+    }
 
 
 def _layout(columns: dict[NestedKey, Any]) -> dict[NestedKey, Any]:
