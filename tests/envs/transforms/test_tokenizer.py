@@ -100,3 +100,50 @@ def test_bad_input(options, message):
         Tokenizer(**{"in_keys": "text", "tokenizer": ascii_codes} | options)(
             texts().set("number", torch.ones(2, 2))
         )
+
+
+def spelling(key, out, **options):
+    def codes(text):
+        return [ord(x) for x in text]
+
+    codes.decode = lambda ids: "".join(map(chr, ids))
+    return Tokenizer(key, out, key, out, tokenizer=codes, max_length=70, **options)
+
+
+@pytest.mark.parametrize("suffix", ["_ids", ""], ids=["beside", "in place"])
+@pytest.mark.parametrize("group", [(), ("chat",)])
+def test_tokenizers_in_a_row_each_have_a_mask(group, suffix):
+    texts = {"question": "why not", "answer": "so", "note": "none"}
+    links = [spelling([(*group, key)], [(*group, key + suffix)]) for key in texts]
+    data = TensorDict({(*group, key): text for key, text in texts.items()})
+    for _ in range(2):  # the second time, each finds the masks of the others
+        for link in links:
+            data = link(data)
+        here = data[group] if group else data
+        masks = {key: int(x.sum()) for key, x in here.items() if key.endswith("mask")}
+        assert masks == {
+            "attention_mask": 7,
+            f"answer{suffix}_attention_mask": 2,
+            f"note{suffix}_attention_mask": 4,
+        }
+        for link in reversed(links):
+            data = link.inv(data)
+        assert {key: data[*group, key] for key in texts} == texts
+
+
+def test_two_tokenizers_in_an_environment():
+    env = ChessEnv(include_fen=True, include_san=True)
+    for key in ("fen", "san"):
+        env = env.append_transform(
+            Tokenizer(key, f"{key}_ids", tokenizer=str.encode, max_length=80)
+        )
+    check_env_specs(env)
+    start = env.reset()
+    assert start["attention_mask"].sum() == len(start["fen"])
+    assert start["san_ids_attention_mask"].sum() == len("<start>")
+
+
+def test_a_mask_without_its_ids_is_replaced():
+    tokenize = spelling("text", "ids")
+    data = tokenize(TensorDict(text="long")).exclude("ids").set("text", "a")
+    assert tokenize(data)["attention_mask"].sum() == 1

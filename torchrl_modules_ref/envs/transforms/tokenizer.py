@@ -41,7 +41,8 @@ class Tokenizer(Transform):
 
     Keys:
         Reads strings, ``[*batch]``. Writes ``int64``, ``[*batch, length]``, and beside it
-        ``"attention_mask"``. Where several share a tensordict, each has ``"<key>_attention_mask"``.
+        ``"attention_mask"``. The mask is ``"<key>_attention_mask"`` where several ``out_keys`` share a
+        tensordict, or where other ids have that name for theirs.
 
     Examples:
         >>> from tensordict import NonTensorStack, TensorDict
@@ -132,7 +133,7 @@ class Tokenizer(Transform):
         for source, target in pairs:
             results[target], mask = self._encoded(source, self._get(tensordict, source))
             if self.return_attention_mask:
-                results[self._mask_key(target)] = mask
+                results[self._mask_key(tensordict, target)] = mask
         return tensordict.update(results)
 
     def _encoded(self, key: NestedKey, entry: Any) -> tuple[Tensor, Tensor]:
@@ -174,7 +175,8 @@ class Tokenizer(Transform):
         if not isinstance(ids, Tensor) or ids.is_floating_point() or not ids.ndim:
             raise TypeError(f"{key!r} must hold integer ids, of shape [*batch, length].")
         # A mask belongs to the ids that this transform wrote, and not to a policy's.
-        mask = tensordict.get(self._mask_key(key), None) if key in self.out_keys else None
+        masked = self.return_attention_mask and key in self.out_keys
+        mask = tensordict.get(self._mask_key(tensordict, key), None) if masked else None
         if mask is None or mask.shape != ids.shape:
             mask = torch.ones_like(ids)
         size = (ids.shape[:-1].numel(), ids.shape[-1])
@@ -190,10 +192,21 @@ class Tokenizer(Transform):
         ids = (getattr(self.tokenizer, name, None) for name in ("pad_token_id", "eos_token_id"))
         return next((i for i in ids if i is not None), 0)
 
-    def _mask_key(self, key: NestedKey) -> NestedKey:
+    def _mask_key(self, tree: TensorDictBase | Composite, key: NestedKey) -> NestedKey:
+        """Returns where the mask of ``key`` belongs, among entries or among their specs."""
         *group, name = key_path(key)
-        shared = sum(list(key_path(other)[:-1]) == group for other in self.out_keys) > 1
-        return (*group, f"{name}_attention_mask" if shared else "attention_mask")
+        plain, own = (*group, "attention_mask"), (*group, f"{name}_attention_mask")
+        if own in tree or sum(list(key_path(x)[:-1]) == group for x in self.out_keys) > 1:
+            return own
+        if plain not in tree:
+            return plain
+        fitting = {  # the ids that the mask which is there could be for
+            other
+            for other, x in (tree[tuple(group)] if group else tree).items()
+            if getattr(x, "dtype", None) == torch.long and x.shape == tree[plain].shape
+            if not other.endswith("attention_mask")
+        }
+        return own if fitting and name not in fitting else plain
 
     def _bind(self, inputs: Composite, outputs: Composite, masks: Masks) -> None:
         super()._bind(inputs, outputs, masks)
@@ -213,7 +226,8 @@ class Tokenizer(Transform):
 
     def _map_specs(self, specs: Composite) -> Composite:
         targets = [b for a, b in zip(self.in_keys, self.out_keys, strict=True) if a in specs]
+        masks = {key: self._mask_key(specs, key) for key in targets if self.return_attention_mask}
         specs = super()._map_specs(specs)
-        for key in targets if self.return_attention_mask else ():
-            specs[self._mask_key(key)] = Categorical(2, specs[key].shape, specs[key].device)
+        for key, mask in masks.items():
+            specs[mask] = Categorical(2, specs[key].shape, specs[key].device)
         return specs
