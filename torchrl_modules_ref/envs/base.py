@@ -11,14 +11,14 @@ from typing import Any, Self
 from tensordict import NestedKey, TensorDictBase
 
 from torchrl_modules_ref._core.compat.modules import child_slots
-from torchrl_modules_ref.data import Composite, TensorSpec
+from torchrl_modules_ref.data import Composite, NonTensor, TensorSpec
 from torchrl_modules_ref.data.specs.base import Device
 from torchrl_modules_ref.envs.checking import check_env_specs
 from torchrl_modules_ref.envs.compose import Compose, as_transform
 from torchrl_modules_ref.envs.layout import Layout, complete_done_spec
 from torchrl_modules_ref.envs.rollouts import PolicyLike, as_policy, gather, playing, run_steps
 from torchrl_modules_ref.envs.stepping import Stepping, is_ours
-from torchrl_modules_ref.envs.transform import Reset, Step, Transform, TransformLike
+from torchrl_modules_ref.envs.transform import Masks, Reset, Step, Transform, TransformLike
 
 
 class EnvBase(Stepping):
@@ -77,7 +77,7 @@ class EnvBase(Stepping):
         out: TensorDictBase | None = None,
         trust_policy: bool = False,
         storing_device: Device | None = None,
-        set_state: bool = False,
+        set_state: bool | None = None,
     ) -> TensorDictBase:
         """Runs a policy, and returns the steps stacked along a last dimension named ``"time"``.
 
@@ -254,6 +254,7 @@ class TransformedEnv(EnvBase):
         masks = dict(base._action_masks())
         for link in self._links():
             link._bind(inputs, outputs, masks)
+            refuse_changed_state(link, inputs["full_state_spec"], masks)
             outputs, inputs = link.transform_output_spec(outputs), link.transform_input_spec(inputs)
             complete_done_spec(outputs["full_done_spec"])
             step, reset = partial(link._step_around, step), partial(link._reset_around, reset)
@@ -265,7 +266,7 @@ class TransformedEnv(EnvBase):
         self._draws = not self._ours or any(
             callable(x) and not isinstance(x, Transform | EnvBase | TensorSpec) for x in held
         )
-        self._derived_from = base._layout()
+        self._starts, self._derived_from = base._starts, base._layout()
 
     def _set_part(self, part: str, spec: TensorSpec) -> None:
         raise AttributeError(
@@ -286,6 +287,21 @@ class TransformedEnv(EnvBase):
     def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
         self._specs()
         return self._reset_chain(tensordict, kwargs)
+
+
+def refuse_changed_state(link: Transform, state_spec: Composite, masks: Masks) -> None:
+    """Refuses a transform whose result the next step would take for the state that it came from."""
+    hooks = ("_call", "_step", "_inv_call")
+    if not is_ours(link) and any(getattr(type(link), x) != getattr(Transform, x) for x in hooks):
+        return  # it may only look at the entry, or undo what it does
+    for key in link.in_keys:
+        overwrites = key in link.out_keys and key not in (*link.in_keys_inv, *masks.values())
+        if overwrites and key in state_spec and not isinstance(state_spec[key], NonTensor):
+            raise ValueError(
+                f"{type(link).__name__} overwrites {key!r}, which the environment before it reads "
+                "at the next step. Write the result elsewhere with out_keys, or undo it with "
+                "in_keys_inv."
+            )
 
 
 class Upstream(TransformedEnv):

@@ -14,6 +14,7 @@ from torchrl_modules_ref.envs.layout import Layout
 from torchrl_modules_ref.envs.mdp import NOTHING, advance
 from torchrl_modules_ref.envs.seeding import drawing_from, generators, next_seed
 from torchrl_modules_ref.envs.spec_access import OUTPUTS, HasSpecs
+from torchrl_modules_ref.envs.starts import Starts, is_step
 
 # The resets under way, by environment, since one may call set_seed.
 _RESETTING: dict[int, ExitStack] = {}
@@ -35,6 +36,8 @@ class Stepping(HasSpecs):
     _episode_rng: torch.Generator | None = None
     _action_rng: torch.Generator | None = None
     _draws = True  # whether a step may draw from torch's generator, which takes time to prepare for
+    _starts = Starts()
+    _last_start: tuple[object, bool] = (None, False)  # a fingerprint, and its set_state
 
     def __init__(
         self,
@@ -52,28 +55,42 @@ class Stepping(HasSpecs):
         self._draws = not self._ours
 
     def reset(
-        self, tensordict: TensorDictBase | None = None, *, set_state: bool = False, **kwargs: Any
+        self,
+        tensordict: TensorDictBase | None = None,
+        *,
+        set_state: bool | None = None,
+        **kwargs: Any,
     ) -> TensorDictBase:
         """Starts new episodes, and returns their first observations.
 
         Args:
             tensordict: Inputs of the reset, into which the result is written. Where it has a
                 ``"_reset"`` mask, only those rows start anew, and the others keep their entries.
-            set_state: Whether to start from the state in ``tensordict``, if the environment can.
+            set_state: Whether to start from the state in ``tensordict``. By default a state that
+                you have put together is kept. That of a finished step is not, nor one beside a
+                mask. A step whose episode goes on could mean either, and is refused.
             **kwargs: Arguments of the environment's own ``_reset``.
         """
         layout = self._layout()
         if set_state:
             if tensordict is None:
                 raise ValueError("set_state=True needs a tensordict that holds the state.")
+            if self._starts == Starts() and self._reads_only_inputs():
+                raise ValueError(f"{type(self).__name__} cannot start from a given state.")
             kwargs["set_state"] = True
-        masks = {}
+        masks, given = {}, tensordict
         if tensordict is not None:
             self._check_batch(tensordict)
             masks = {
                 k: m for _, k, _ in layout.resets if (m := tensordict.get(k, None)) is not None
             }
-        fresh = self._first(tensordict, kwargs)
+            if len(masks) == len(layout.resets) and not any(m.any() for m in masks.values()):
+                return tensordict.exclude(*masks, inplace=True)  # a simulator may know of no mask
+            if set_state is None and not masks:
+                set_state = self._wants_state(tensordict)
+            if not set_state and self._starts.state:
+                given = tensordict.exclude(*self._starts.state)
+        fresh = self._first(given, kwargs)
         partial = not all(mask.all() for mask in masks.values())
         if not self._allow_done_after_reset:
             for key, ended in layout.ended(fresh).items():
@@ -91,6 +108,8 @@ class Stepping(HasSpecs):
         for name, value in entries(advance(tensordict, fresh, NOTHING)).items():
             if name in entries(fresh):
                 put(tensordict, name, value)
+        if not masks and self._starts.state:
+            self._last_start = self._starts.fingerprint(tensordict), bool(set_state)
         return self._masking(tensordict)
 
     def step(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -99,10 +118,17 @@ class Stepping(HasSpecs):
         Where it has a ``"_step"`` mask, the other rows keep their entries and get no reward.
         """
         self._check_batch(tensordict)
-        later, given = self._next(tensordict), entries(tensordict)
+        given = entries(tensordict)
         if "_step" in given:
             unrewarded = advance(tensordict, None, self._layout().not_carried)
+            if given["_step"].any():
+                later = self._next(tensordict)
+            else:  # a simulator may know of no mask
+                extra = tensordict.shape[: tensordict.ndim - len(self._batch_size)]
+                later = self.fake_tensordict()["next"].expand(*extra, *self._batch_size)
             later = choose(given["_step"], later, unrewarded)
+        else:
+            later = self._next(tensordict)
         if "next" in given:  # a recurrent policy has left its state there
             later = advance(given["next"], later, NOTHING)
         put(tensordict, "next", self._masking(later))
@@ -136,21 +162,24 @@ class Stepping(HasSpecs):
 
     def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
         """Writes a random action into ``tensordict``, or into a new one. Masks are obeyed."""
+        with self._drawing_actions():
+            return self._rand_action(tensordict)
+
+    def _rand_action(self, tensordict: TensorDictBase | None) -> TensorDictBase:
         layout, masks = self._layout(), self._action_masks()
         if tensordict is None:
             tensordict = wrap({}, self._batch_size, self._device)
         self._check_batch(tensordict)
         extra = tensordict.batch_size[: tensordict.ndim - layout.batch_dims] or None
-        with self._drawing_actions():
-            for key, spec in layout.actions:
-                if key in masks and (mask := tensordict.get(masks[key], None)) is not None:
-                    put(tensordict, key, spec._rand_masked(mask).view(spec._batched(extra)))
-                elif type(key) is str:
-                    put(tensordict, key, spec.rand(extra))
-                else:  # a group of agents has a batch size of its own
-                    if tensordict.get(group := key[:-1], None) is None:
-                        tensordict.set(group, self.full_action_spec[group].zero(extra).empty())
-                    tensordict.set(key, spec.rand(extra))
+        for key, spec in layout.actions:
+            if key in masks and (mask := tensordict.get(masks[key], None)) is not None:
+                put(tensordict, key, spec._rand_masked(mask).view(spec._batched(extra)))
+            elif type(key) is str:
+                put(tensordict, key, spec.rand(extra))
+            else:  # a group of agents has a batch size of its own
+                if tensordict.get(key[:-1], None) is None:
+                    tensordict.set(key[:-1], self.full_action_spec[key[:-1]].zero(extra).empty())
+                tensordict.set(key, spec.rand(extra))
         return tensordict
 
     def rand_step(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
@@ -220,6 +249,15 @@ class Stepping(HasSpecs):
     def _set_seed(self, seed: int | None) -> object:
         """Seeds the environment's own generators. Its draws from torch's are seeded already."""
         return None
+
+    def _wants_state(self, tensordict: TensorDictBase) -> bool:
+        starts, layout, name = self._starts, self._layout(), type(self).__name__
+        if not is_step(tensordict, layout):
+            if self._reads_only_inputs():
+                starts.refuse_unread(tensordict, self.observation_keys, name)
+        elif starts.fingerprint(tensordict) == self._last_start[0]:
+            return self._last_start[1]  # the same call again means the same
+        return starts.are_wanted(tensordict, layout, name)
 
     def _seeded(self) -> "Stepping":
         """Returns the environment that holds the generators."""

@@ -264,3 +264,39 @@ def test_golden_state_dict_loads():
     golden["state"]._metadata["transform.transforms.1"]["version"] = 2
     with pytest.raises(RuntimeError, match="VecNorm has layout version 2"):
         env.load_state_dict(golden["state"])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda **keys: E.ObservationNorm(0.0, 2.0, in_keys=["th"], **keys),
+        lambda **keys: E.ClipTransform(["step_count"], high=2, **keys),
+        lambda **keys: E.RewardScaling(0, 2, ["episode_reward"], **keys),
+    ],
+)
+def test_a_transform_may_not_overwrite_what_the_next_step_reads(make):
+    def pendulum(*last):
+        env = E.PendulumEnv(seed=0)
+        return env.append_transform(E.Compose(E.StepCounter(), E.RewardSum(), *last))
+
+    with pytest.raises(ValueError, match="reads at the next step"):
+        play(pendulum(make()))
+    assert_same(play(pendulum(make(out_keys=["x"]))).exclude("x", ("next", "x")), play(pendulum()))
+
+
+@pytest.mark.parametrize(
+    ("transform", "shape", "message"),
+    [
+        (E.Resize(8), (40, 32, 3), "Put ToTensorImage first"),
+        (E.ToTensorImage(), (3, 40, 32), "channels first already"),
+    ],
+)
+def test_images_whose_channels_are_on_the_other_side(transform, shape, message):
+    with pytest.raises(ValueError, match=message):
+        transform(TensorDict(pixels=torch.zeros(shape, dtype=torch.uint8)))
+
+
+@pytest.mark.parametrize("make", [lambda: E.ClipTransform(high=1), lambda: E.SqueezeTransform(-1)])
+def test_a_transform_without_keys_would_do_nothing(make):
+    with pytest.raises(ValueError, match="Pass in_keys or in_keys_inv"):
+        make()

@@ -177,7 +177,7 @@ def choose(mask: Tensor, new: Any, old: Any) -> Any:
         return wrap_like({k: choose(mask, x, kept.get(k)) for k, x in entries(new).items()}, new)
     mask = rows_of(mask, new)
     if isinstance(new, Tensor):
-        mask = mask.view(*mask.shape, *[1] * (new.ndim - mask.ndim))
+        mask = mask.view((*mask.shape, *[1] * (new.ndim - mask.ndim)))
         return torch.where(mask, new, torch.zeros_like(new) if old is None else old)
     flags = expand_as_right(mask, torch.empty(new.shape)).flatten().tolist()
     others = [None] * len(flags) if old is None else objects(old)

@@ -52,9 +52,11 @@ class BatchedEnv(EnvBase):
         if (device := devices.pop() if device is None else device) is not None:
             self.to(device)
         self._masks = members[0]["masks"]
+        self._starts = max((member["starts"] for member in members), key=lambda x: x.state)
         self._allow_done_after_reset = any(m["allow_done_after_reset"] for m in members)
         # A recurrent policy leaves its next state under "next", for a primer in the member.
         sent = [*self.action_keys, *self.state_keys, *map(next_key, self.state_keys)]
+        sent += self._starts.state
         narrow = all(member["reads_only_inputs"] for member in members)
         self._sent = key_tree([*sent, "_step", *self.reset_keys]) if narrow else None
 

@@ -21,6 +21,7 @@ class Member:
             "specs": env.specs.clone(),
             "device": env.device,
             "masks": dict(env._action_masks()),
+            "starts": env._starts,
             "reads_only_inputs": env._reads_only_inputs(),
             "allow_done_after_reset": env._allow_done_after_reset,
         }

@@ -13,6 +13,7 @@ from torchrl_modules_ref._core.extras import import_extra
 from torchrl_modules_ref.data import Binary, Bounded, Categorical, Composite, NonTensor, Unbounded
 from torchrl_modules_ref.envs.base import EnvBase
 from torchrl_modules_ref.envs.simulators.chess_moves import san_indices, san_moves
+from torchrl_modules_ref.envs.starts import Starts
 
 __doctest_requires__ = {"ChessEnv": ["chess"]}
 
@@ -24,7 +25,7 @@ class ChessEnv(EnvBase):
     """Chess, with one policy playing both sides. An action is an index into :attr:`san_moves`.
 
     The move that mates earns 1, and one that draws earns 0.5. Draws that a player must claim do not
-    end the game. ``reset(data, set_state=True)`` starts from ``data``'s ``"fen"`` or ``"pgn"``.
+    end the game. ``reset(TensorDict(fen=...))`` starts from that position, and so does a ``"pgn"``.
 
     Args:
         stateful: Whether the environment keeps the board. If not, each step reads ``"pgn"``, or
@@ -52,6 +53,8 @@ class ChessEnv(EnvBase):
         >>> game[-1]["next", "fen"]
         'rnb1kbnr/pppp1ppp/8/4p3/6Pq/5P2/PPPPP2P/RNBQKBNR w KQkq - 1 3'
     """
+
+    _starts = Starts(state=("fen", "pgn"))
 
     def __init__(
         self,
@@ -153,7 +156,13 @@ class ChessEnv(EnvBase):
     def _reset(  # type: ignore[override]
         self, tensordict: TensorDictBase | None, set_state: bool = False
     ) -> TensorDictBase:
-        self.board = self._board_of(tensordict) if set_state else _library().Board()
+        given = [key for key in self._starts.state if tensordict is not None and key in tensordict]
+        board = self._board_of(tensordict) if given or set_state else _library().Board()
+        if len(given) == 2 and ("fen" in self._texts) == ("pgn" in self._texts):
+            fens = {self._board_of(tensordict.select(key)).fen() for key in given}
+            if len(fens) > 1:
+                raise ValueError("The 'fen' is not where the 'pgn' ends. Give only one of them.")
+        self.board = board
         return wrap(self._observed("<start>"), self._batch_size)
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:

@@ -8,6 +8,7 @@ from torchrl_modules_ref.data import Composite, Unbounded
 from torchrl_modules_ref.data.specs.base import Device, Shape
 from torchrl_modules_ref.envs.base import EnvBase
 from torchrl_modules_ref.envs.simulators.model_based import ModelBasedEnvBase
+from torchrl_modules_ref.envs.starts import Starts
 
 
 class DreamerEnv(ModelBasedEnvBase):
@@ -42,6 +43,8 @@ class DreamerEnv(ModelBasedEnvBase):
         >>> env.decode_obs(dream["next"])["reco_observation"].tolist()
         [[20.0], [80.0]]
     """
+
+    _starts = Starts(settings=("state", "belief"))  # steps of real episodes are where dreams begin
 
     def __init__(
         self,

@@ -80,6 +80,9 @@ class GymWrapper(ArrayEnv):
         self._env, self._simulator = env, ManualReset(env) if vector else env
         self._categorical = categorical_action_encoding
         self._draws |= not _is_stock(env, gymnasium)
+        self._strayed = np.zeros(
+            self.batch_size, bool
+        )  # rows that were told to wait, and could not
         self._make_codecs()
 
         spec = self._observations.spec
@@ -101,6 +104,15 @@ class GymWrapper(ArrayEnv):
         self._dict_actions = self._is_dict("action")
         spec = self._actions.spec
         self.full_action_spec = spec if self._dict_actions else Composite(action=spec)
+
+    def get_action_meanings(self) -> list[str]:
+        """Returns the names of the actions, if the simulator has any, as Atari games do."""
+        try:
+            if self._batch_size:
+                return self._env.unwrapped.call("get_action_meanings")[0]
+            return self._env.get_wrapper_attr("get_action_meanings")()
+        except AttributeError:
+            return []
 
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if k not in ("_observations", "_actions")}
@@ -144,12 +156,25 @@ class GymWrapper(ArrayEnv):
         if batch:
             mask = None if mask is None else mask.numpy(force=True).reshape(batch)
             raw, _ = self._simulator.reset(mask, **kwargs)
+            self._strayed &= False if mask is None else ~mask
         elif mask is not None and not mask:
             raw = self._space("observation").sample()  # the caller keeps its own
         else:
             raw, _ = self._simulator.reset(**kwargs)
         never = np.zeros(batch, bool)
         return from_arrays(self._observed(raw, flags(never, never, batch)), batch)
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        if batch := self._batch_size:
+            mask = entries(tensordict).get("_step")
+            asked = np.True_ if mask is None else mask.numpy(force=True).reshape(batch)
+            if (self._strayed & asked).any():
+                raise ValueError(
+                    "A vector env steps all its rows, also those that a '_step' mask left out. "
+                    "Reset those before they go on, or use a SerialEnv."
+                )
+            self._strayed |= ~asked
+        return from_arrays(self._step_arrays(entries(tensordict)), batch)
 
     def _step_arrays(self, actions: dict[str, Any]) -> Arrays:
         given = actions if self._dict_actions else actions["action"]

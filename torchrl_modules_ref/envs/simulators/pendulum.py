@@ -12,6 +12,7 @@ from torchrl_modules_ref.data import Bounded, Composite
 from torchrl_modules_ref.data.specs.base import Device, Shape, as_shape
 from torchrl_modules_ref.data.specs.derived import spec_of
 from torchrl_modules_ref.envs.base import EnvBase
+from torchrl_modules_ref.envs.starts import Starts
 
 
 class PendulumEnv(EnvBase):
@@ -27,7 +28,8 @@ class PendulumEnv(EnvBase):
         r &= -\big(\theta^2 + 0.1 \, \dot\theta^2 + 0.001 \, u^2\big)
 
     The whole state is in the tensordict, which may have any batch size: reset with
-    :meth:`gen_params` of that size. Episodes never end by themselves.
+    :meth:`gen_params` of that size. A reset keeps a given ``"th"`` or ``"thdot"``, and draws the
+    rest. Episodes never end by themselves.
 
     Args:
         td_params: The physical constants of one pendulum, as :meth:`gen_params` makes them.
@@ -51,6 +53,7 @@ class PendulumEnv(EnvBase):
     """
 
     batch_locked = False
+    _starts = Starts(state=("th", "thdot"), settings=("params",))
 
     def __init__(
         self,
@@ -105,13 +108,19 @@ class PendulumEnv(EnvBase):
         given = TensorDict() if tensordict is None else tensordict
         params = given.get("params", None)
         params = (self._params.expand(given.shape) if params is None else params).clone()
-        if set_state:
-            th, thdot = (require(given, key, self, "Add it.").clone() for key in ("th", "thdot"))
-        else:  # drawn on the CPU, so that a seed means the same on every device
-            draws = (torch.rand(given.shape, generator=self.rng, device="cpu") for _ in range(2))
-            th, thdot = ((2 * draw - 1).to(params["dt"]) for draw in draws)
-            th = math.pi * th
-        return self._running({"th": th, "thdot": thdot, "params": params}, given)
+        state = {"params": params}
+        for key, limit in (("th", math.pi), ("thdot", 1.0)):
+            if set_state or key in given:
+                state[key] = require(given, key, self, "Add it.").to(params["dt"], copy=True)
+                if state[key].shape != given.shape:
+                    raise ValueError(
+                        f"{key!r} has shape {list(state[key].shape)}, and the tensordict the batch "
+                        f"size {list(given.shape)}. Give it a batch_size, and one number a pendulum."
+                    )
+            else:  # drawn on the CPU, so that a seed means the same on every device
+                draw = torch.rand(given.shape, generator=self.rng, device="cpu")
+                state[key] = limit * (2 * draw - 1).to(params["dt"])
+        return self._running(state, given)
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         fix = "This environment is stateless: step the tensordict that reset() returned."

@@ -99,6 +99,10 @@ class ClipTransform(Transform):
         high: float | Tensor | None = None,
     ) -> None:
         super().__init__(in_keys, out_keys, in_keys_inv, out_keys_inv)
+        if not (self.in_keys or self.in_keys_inv):
+            raise ValueError(
+                f"{type(self).__name__} has nothing to clip. Pass in_keys or in_keys_inv."
+            )
         if low is None and high is None:
             raise ValueError(f"{type(self).__name__} needs a lower limit, an upper one, or both.")
         if low is not None and high is not None and (torch.as_tensor(low) > high).any():

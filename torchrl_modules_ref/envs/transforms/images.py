@@ -48,6 +48,11 @@ class ToTensorImage(Transform):
     def _apply_transform(self, value: Tensor) -> Tensor:
         if value.ndim < 3:
             raise ValueError(f"ToTensorImage needs [..., H, W, C], got shape {list(value.shape)}.")
+        if not self.shape_tolerant and value.shape[-3] <= 4 and min(value.shape[-2:]) >= 32:
+            raise ValueError(
+                f"ToTensorImage needs [..., H, W, C], but shape {list(value.shape)} has its "
+                "channels first already. Pass shape_tolerant=True."
+            )
         if not self.shape_tolerant or value.shape[-1] in (1, 3, 4):
             value = value.movedim(-1, -3)
         if self.from_int or (self.from_int is None and not value.is_floating_point()):
@@ -130,6 +135,11 @@ class Resize(Transform):
     def _apply_transform(self, value: Tensor) -> Tensor:
         if value.ndim < 2:
             raise ValueError(f"Resize needs [..., H, W], got shape {list(value.shape)}.")
+        if value.ndim > 2 and value.shape[-1] <= 4 and min(value.shape[-3:-1]) >= 32:
+            raise ValueError(
+                f"Resize needs [..., H, W], but shape {list(value.shape)} has its channels last. "
+                "Put ToTensorImage first."
+            )
         planes = value.reshape(-1, 1, *value.shape[-2:])
         planes = planes.to(torch.promote_types(value.dtype, torch.float32))
         smooth = self.interpolation.startswith("bi")

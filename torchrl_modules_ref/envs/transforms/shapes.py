@@ -87,6 +87,10 @@ class UnsqueezeTransform(_Reshaping):
     ) -> None:
         super().__init__(in_keys, out_keys, in_keys_inv, out_keys_inv)
         self.dim = check_negative("dim", dim, allow_positive_dim)
+        if not (self.in_keys or self.in_keys_inv):
+            raise ValueError(
+                f"{type(self).__name__} has nothing to change. Pass in_keys or in_keys_inv."
+            )
 
     def _apply_transform(self, value: Tensor) -> Tensor:
         return self._changed(value, self._adds)

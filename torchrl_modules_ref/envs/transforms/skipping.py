@@ -1,12 +1,17 @@
 """Transforms that take steps of their own."""
 
+from typing import Any
+
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 
 from torchrl_modules_ref._core.checks import check_positive_int
 from torchrl_modules_ref._core.compat.entries import choose
-from torchrl_modules_ref.data import Composite
+from torchrl_modules_ref.data import Bounded, Composite
+from torchrl_modules_ref.data.specs.discrete import ChoiceSpec
 from torchrl_modules_ref.envs.transform import Masks, Reset, Step, Transform
+from torchrl_modules_ref.envs.transforms.episodes import InitTracker, RewardSum
 
 ATTEMPTS = 100
 
@@ -32,6 +37,11 @@ class FrameSkipTransform(Transform):
         super().__init__()
         self.frame_skip = check_positive_int("frame_skip", frame_skip)
 
+    def _bind(self, inputs: Composite, outputs: Composite, masks: Masks) -> None:
+        super()._bind(inputs, outputs, masks)
+        totals = [key for x in _before(self) if isinstance(x, RewardSum) for key in x.out_keys]
+        self._summed = [k for k in outputs["full_reward_spec"].keys(True, True) if k not in totals]
+
     def _step_around(self, inner: Step, tensordict: TensorDictBase) -> TensorDictBase:
         parent, later = self.parent, inner(tensordict)
         layout, asked = parent._layout(), tensordict.get("_step", None)
@@ -48,7 +58,7 @@ class FrameSkipTransform(Transform):
             if "next" in tensordict:  # what a recurrent policy has left there holds for every frame
                 following.set("next", tensordict.get("next"))
             newer = inner(following if running is None else following.set("_step", running))
-            for key, _spec in layout.rewards:
+            for key in self._summed:
                 newer.set(key, later.get(key) + newer.get(key))
             later = newer if running is None else choose(running, newer, later)
         return later
@@ -57,13 +67,15 @@ class FrameSkipTransform(Transform):
 class NoopResetEnv(Transform):
     """Takes some steps after each reset, so that episodes start from varied states.
 
-    As in TorchRL the actions are random, because a spec does not say which one does nothing. If
-    they end the episode it tries again, up to 100 times. It needs an environment without a batch:
-    put it inside a :class:`SerialEnv`. Stored steps pass through unchanged.
+    It plays the action that the simulator calls ``"NOOP"``, as Atari games do (Mnih et al., 2015).
+    Where there is none, the actions are random. If they end the episode it tries again, up to 100
+    times. It needs an environment without a batch: put it inside a :class:`SerialEnv`. Stored steps
+    pass through unchanged.
 
     Args:
         noops: The number of steps.
         random: Whether to draw that number anew each time, from 0 to ``noops - 1``.
+        action: The action that does nothing, as a policy would write it here.
 
     Examples:
         >>> from torchrl_modules_ref.envs import Compose, NoopResetEnv, PendulumEnv, StepCounter
@@ -72,9 +84,10 @@ class NoopResetEnv(Transform):
         tensor([4])
     """
 
-    def __init__(self, noops: int = 30, random: bool = True) -> None:
+    def __init__(self, noops: int = 30, random: bool = True, *, action: Any = None) -> None:
         super().__init__()
         self.noops, self.random = check_positive_int("noops", noops), random
+        self.action = action
 
     def _bind(self, inputs: Composite, outputs: Composite, masks: Masks) -> None:
         super()._bind(inputs, outputs, masks)
@@ -91,15 +104,47 @@ class NoopResetEnv(Transform):
         self, inner: Reset, tensordict: TensorDictBase | None, kwargs: dict[str, object]
     ) -> TensorDictBase:
         parent = self.parent
+        action = self._no_op(parent)
+        marks = [key for x in _before(self) if isinstance(x, InitTracker) for key, _ in x._keys]
         for _ in range(ATTEMPTS):
             state = inner(tensordict, kwargs)
+            first = state.select(*marks, strict=False)  # the policy's first step is still to come
             self._refuse_batch(state.shape)
             for _ in range(int(torch.randint(self.noops, ())) if self.random else self.noops):
-                state = parent.step_mdp(parent.rand_step(state)).exclude(*parent.action_keys)
+                if action is None:
+                    parent._rand_action(state)
+                else:
+                    state.set(parent.action_key, action.clone())
+                state = parent.step_mdp(parent.step(state)).exclude(*parent.action_keys)
                 if parent.any_done(state):
                     break
             else:
-                return state
+                return state.update(first)
         raise RuntimeError(
             f"The episode ended within noops={self.noops} in {ATTEMPTS} tries. Lower it."
         )
+
+    def _no_op(self, parent: Any) -> torch.Tensor | None:
+        spec, base = parent.action_spec, parent.base_env
+        if self.action is not None:
+            action = torch.as_tensor(self.action, dtype=spec.dtype, device=spec.device)
+            return action.reshape(spec.shape) if action.numel() == spec.shape.numel() else action
+        names = np.ravel(getattr(base, "get_action_meanings", list)()).tolist()
+        if not names:
+            return None
+        inverted = {key for x in _before(self) for key in x.in_keys_inv}
+        if "NOOP" in names and spec == base.action_spec and inverted.isdisjoint(base.action_keys):
+            if isinstance(spec, Bounded):  # a joystick's radius and angle, and its button
+                return spec.zero()
+            if isinstance(spec, ChoiceSpec) and spec.n == len(names):
+                index = torch.tensor(names.index("NOOP"), device=spec.device)
+                return spec.encode(index).expand(spec.shape)
+        raise ValueError(
+            f"NoopResetEnv cannot tell which action does nothing: the simulator has {names}, and a "
+            f"policy here writes {spec}. Pass action, or put it before what changes the actions."
+        )
+
+
+def _before(transform: Transform) -> list[Transform]:
+    links = list(transform._env()._links())
+    return links[: links.index(transform)]
