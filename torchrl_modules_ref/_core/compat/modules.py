@@ -50,6 +50,11 @@ def initialiser_of(layer: nn.Module) -> Any:
     return getattr(layer, "reset_parameters", getattr(layer, "_reset_parameters", None))
 
 
+def extra_state_key(path: str) -> str:
+    """Returns where a state dict has what the module at ``path`` gave in ``get_extra_state``."""
+    return f"{path}._extra_state"
+
+
 def layout_version(module: nn.Module) -> int:
     """Returns the version that torch records for a module's part of a state dict."""
     return module._version

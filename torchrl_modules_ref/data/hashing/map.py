@@ -11,6 +11,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from torchrl_modules_ref._core.checks import check_layout_version, leaf_keys, require
+from torchrl_modules_ref._core.compat.modules import extra_state_key
 from torchrl_modules_ref._core.keys import as_keys
 from torchrl_modules_ref.data.hashing.query import HashToInt, QueryModule
 from torchrl_modules_ref.data.hashing.rows import RowStorage, columns_of, rows_of, write_rows
@@ -220,7 +221,7 @@ class TensorDictMap(TensorDictModuleBase):
 
     def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *args: Any) -> None:
         check_layout_version(self, metadata)
-        digests = state.get(f"{prefix}query_module.hash_to_int._extra_state")
+        digests = state.get(extra_state_key(f"{prefix}query_module.hash_to_int"))
         if digests is not None:
             if len(digests) > self.max_size:
                 raise ValueError(
@@ -231,7 +232,7 @@ class TensorDictMap(TensorDictModuleBase):
 
     def _load_values(self, state: Any, prefix: str, count: int) -> None:
         """Takes the values from a map with any storage."""
-        own, index = f"{prefix}storage._extra_state", torch.arange(count)
+        own, index = extra_state_key(f"{prefix}storage"), torch.arange(count)
         columns = state.pop(f"{prefix}values", None)
         if isinstance(self.storage, RowStorage):
             if columns is not None:
@@ -242,7 +243,8 @@ class TensorDictMap(TensorDictModuleBase):
         if columns and count:
             with self._writing():
                 write_rows(self.storage, index, rows_of(columns, index))
-        self._unseen = count if columns is None else 0
+        saves_itself = any(key.startswith(f"{prefix}storage.") for key in state)
+        self._unseen = count if columns is None and not saves_itself else 0
 
     def _indices(self, item: TensorDictBase) -> Tensor:
         query = self.query_module(item, extend=False, write_hash=False, clone=True)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from torchrl_modules_ref._core.checks import check_layout_version, require
 from torchrl_modules_ref._core.compat.entries import objects
+from torchrl_modules_ref._core.compat.modules import extra_state_key
 from torchrl_modules_ref._core.keys import as_key, as_keys
 from torchrl_modules_ref.data.hashing.digests import by_module
 from torchrl_modules_ref.data.hashing.siphash import SipHash
@@ -169,7 +170,7 @@ class QueryModule(TensorDictModuleBase):
 
     def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *args: Any) -> None:
         check_layout_version(self, metadata)
-        digests = state.get(f"{prefix}hash_to_int._extra_state")
+        digests = state.get(extra_state_key(f"{prefix}hash_to_int"))
         if isinstance(self.hash_to_int, HashToInt) and digests is not None:
             self.hash_to_int._by_bits = int(state.pop(f"{prefix}by_bits", len(digests)))
         super()._load_from_state_dict(state, prefix, metadata, *args)

@@ -77,7 +77,7 @@ def rows_of(columns: dict[NestedKey, Any], index: Tensor) -> TensorDictBase:
 
 
 def columns_of(rows: TensorDictBase | list[TensorDictBase]) -> dict[NestedKey, Any]:
-    rows = torch.stack(rows) if isinstance(rows, list) else rows
+    rows = TensorDict.stack(rows) if isinstance(rows, list) else rows
     values = {key: rows.get(key) for key in leaf_keys(rows)}
     return {
         k: x.detach().clone() if isinstance(x, Tensor) else objects(x) for k, x in values.items()

@@ -158,7 +158,11 @@ class ChessEnv(EnvBase):
     ) -> TensorDictBase:
         given = [key for key in self._starts.state if tensordict is not None and key in tensordict]
         board = self._board_of(tensordict) if given or set_state else _library().Board()
-        if len(given) == 2 and ("fen" in self._texts) == ("pgn" in self._texts):
+        if (
+            tensordict is not None
+            and len(given) == 2
+            and ("fen" in self._texts) == ("pgn" in self._texts)
+        ):
             fens = {self._board_of(tensordict.select(key)).fen() for key in given}
             if len(fens) > 1:
                 raise ValueError("The 'fen' is not where the 'pgn' ends. Give only one of them.")

@@ -8,8 +8,7 @@ from tensordict import TensorDictBase
 
 from torchrl_modules_ref._core.checks import check_positive_int
 from torchrl_modules_ref._core.compat.entries import choose
-from torchrl_modules_ref.data import Bounded, Composite
-from torchrl_modules_ref.data.specs.discrete import ChoiceSpec
+from torchrl_modules_ref.data import Bounded, Categorical, Composite, OneHot
 from torchrl_modules_ref.envs.transform import Masks, Reset, Step, Transform
 from torchrl_modules_ref.envs.transforms.episodes import InitTracker, RewardSum
 
@@ -136,7 +135,7 @@ class NoopResetEnv(Transform):
         if "NOOP" in names and spec == base.action_spec and inverted.isdisjoint(base.action_keys):
             if isinstance(spec, Bounded):  # a joystick's radius and angle, and its button
                 return spec.zero()
-            if isinstance(spec, ChoiceSpec) and spec.n == len(names):
+            if isinstance(spec, Categorical | OneHot) and spec.n == len(names):
                 index = torch.tensor(names.index("NOOP"), device=spec.device)
                 return spec.encode(index).expand(spec.shape)
         raise ValueError(
