@@ -1,8 +1,8 @@
 """Resetting and stepping an environment."""
 
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, ClassVar, Self
 
-import numpy as np
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 
@@ -12,17 +12,17 @@ from torchrl_modules_ref._core.compat.entries import choose, entries, moved, put
 from torchrl_modules_ref.data.specs.base import Device, Shape, as_device
 from torchrl_modules_ref.envs.layout import Layout
 from torchrl_modules_ref.envs.mdp import NOTHING, advance
+from torchrl_modules_ref.envs.seeding import drawing_from, generators, next_seed
 from torchrl_modules_ref.envs.spec_access import OUTPUTS, HasSpecs
+from torchrl_modules_ref.envs.starts import Starts, is_step
+
+# The resets under way, by environment, since one may call set_seed.
+_RESETTING: dict[int, ExitStack] = {}
 
 
 def is_ours(thing: object) -> bool:
     """Whether an object's class is one of this package's, whose habits we know."""
     return type(thing).__module__.startswith("torchrl_modules_ref.")
-
-
-def next_seed(seed: int) -> int:
-    """Returns the seed for the next environment of a batch, which is also TorchRL's."""
-    return int.from_bytes(np.random.default_rng(seed).bytes(8)) % (2**32 - 1)
 
 
 class Stepping(HasSpecs):
@@ -31,6 +31,13 @@ class Stepping(HasSpecs):
     # Whether a tensordict must have the environment's batch size. A stateless one takes any.
     batch_locked: bool = True
     _shows: ClassVar[str | None] = None  # the attribute whose own attributes this object offers too
+    # Until set_seed makes these, torch's generator serves. They are two, so that the same actions
+    # give the same episodes, whether they are drawn or played back.
+    _episode_rng: torch.Generator | None = None
+    _action_rng: torch.Generator | None = None
+    _draws = True  # whether a step may draw from torch's generator, which takes time to prepare for
+    _starts = Starts()
+    _last_start: tuple[object, bool] = (None, False)  # a fingerprint, and its set_state
 
     def __init__(
         self,
@@ -45,30 +52,45 @@ class Stepping(HasSpecs):
         self.run_type_checks, self._allow_done_after_reset = run_type_checks, allow_done_after_reset
         self.is_closed = False
         self._ours = is_ours(self)
+        self._draws = not self._ours
 
     def reset(
-        self, tensordict: TensorDictBase | None = None, *, set_state: bool = False, **kwargs: Any
+        self,
+        tensordict: TensorDictBase | None = None,
+        *,
+        set_state: bool | None = None,
+        **kwargs: Any,
     ) -> TensorDictBase:
         """Starts new episodes, and returns their first observations.
 
         Args:
             tensordict: Inputs of the reset, into which the result is written. Where it has a
                 ``"_reset"`` mask, only those rows start anew, and the others keep their entries.
-            set_state: Whether to start from the state in ``tensordict``, if the environment can.
+            set_state: Whether to start from the state in ``tensordict``. By default a state that
+                you have put together is kept. That of a finished step is not, nor one beside a
+                mask. A step whose episode goes on could mean either, and is refused.
             **kwargs: Arguments of the environment's own ``_reset``.
         """
         layout = self._layout()
         if set_state:
             if tensordict is None:
                 raise ValueError("set_state=True needs a tensordict that holds the state.")
+            if self._starts == Starts() and self._reads_only_inputs():
+                raise ValueError(f"{type(self).__name__} cannot start from a given state.")
             kwargs["set_state"] = True
-        masks = {}
+        masks, given = {}, tensordict
         if tensordict is not None:
             self._check_batch(tensordict)
             masks = {
                 k: m for _, k, _ in layout.resets if (m := tensordict.get(k, None)) is not None
             }
-        fresh = self._first(tensordict, kwargs)
+            if len(masks) == len(layout.resets) and not any(m.any() for m in masks.values()):
+                return tensordict.exclude(*masks, inplace=True)  # a simulator may know of no mask
+            if set_state is None and not masks:
+                set_state = self._wants_state(tensordict)
+            if not set_state and self._starts.state:
+                given = tensordict.exclude(*self._starts.state)
+        fresh = self._first(given, kwargs)
         partial = not all(mask.all() for mask in masks.values())
         if not self._allow_done_after_reset:
             for key, ended in layout.ended(fresh).items():
@@ -86,6 +108,8 @@ class Stepping(HasSpecs):
         for name, value in entries(advance(tensordict, fresh, NOTHING)).items():
             if name in entries(fresh):
                 put(tensordict, name, value)
+        if not masks and self._starts.state:
+            self._last_start = self._starts.fingerprint(tensordict), bool(set_state)
         return self._masking(tensordict)
 
     def step(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -94,10 +118,17 @@ class Stepping(HasSpecs):
         Where it has a ``"_step"`` mask, the other rows keep their entries and get no reward.
         """
         self._check_batch(tensordict)
-        later, given = self._next(tensordict), entries(tensordict)
+        given = entries(tensordict)
         if "_step" in given:
             unrewarded = advance(tensordict, None, self._layout().not_carried)
+            if given["_step"].any():
+                later = self._next(tensordict)
+            else:  # a simulator may know of no mask
+                extra = tensordict.shape[: tensordict.ndim - len(self._batch_size)]
+                later = self.fake_tensordict()["next"].expand(*extra, *self._batch_size)
             later = choose(given["_step"], later, unrewarded)
+        else:
+            later = self._next(tensordict)
         if "next" in given:  # a recurrent policy has left its state there
             later = advance(given["next"], later, NOTHING)
         put(tensordict, "next", self._masking(later))
@@ -131,6 +162,10 @@ class Stepping(HasSpecs):
 
     def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
         """Writes a random action into ``tensordict``, or into a new one. Masks are obeyed."""
+        with self._drawing_actions():
+            return self._rand_action(tensordict)
+
+    def _rand_action(self, tensordict: TensorDictBase | None) -> TensorDictBase:
         layout, masks = self._layout(), self._action_masks()
         if tensordict is None:
             tensordict = wrap({}, self._batch_size, self._device)
@@ -152,16 +187,24 @@ class Stepping(HasSpecs):
         return self.step(self.rand_action(tensordict))
 
     def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
-        """Seeds the environment and torch, and returns a seed for the next environment.
+        """Seeds the environment and its random actions, and returns a seed for the next one.
+
+        What the environment and its transforms then draw from torch comes from a stream of their
+        own. The rest of the program keeps its stream, which ``torch.manual_seed`` seeds.
 
         Args:
             seed: The seed.
             static_seed: Whether to return the same seed, and give it to every member of a batch.
         """
-        if seed is not None:
-            torch.manual_seed(seed)
-        self._set_seed(seed)
-        return seed if seed is None or static_seed else next_seed(seed)
+        if seed is None:
+            self._set_seed(None)
+            return None
+        setup, self._episode_rng, self._action_rng = generators(seed, len(self._batch_size))
+        with drawing_from(setup, on_gpu=True):  # a subclass may call torch.manual_seed
+            self._set_seed(seed)
+        if (reset := _RESETTING.get(id(self))) is not None:  # the rest of it follows the seed
+            reset.enter_context(self._drawing())
+        return seed if static_seed else next_seed(seed)
 
     def fake_tensordict(self) -> TensorDictBase:
         """Returns a step of zeros, with the keys, shapes and dtypes of a real one."""
@@ -204,8 +247,27 @@ class Stepping(HasSpecs):
         raise NotImplementedError(f"{type(self).__name__} must implement _step(tensordict).")
 
     def _set_seed(self, seed: int | None) -> object:
-        """Seeds the environment's own generators. torch's is seeded already."""
+        """Seeds the environment's own generators. Its draws from torch's are seeded already."""
         return None
+
+    def _wants_state(self, tensordict: TensorDictBase) -> bool:
+        starts, layout, name = self._starts, self._layout(), type(self).__name__
+        if not is_step(tensordict, layout):
+            if self._reads_only_inputs():
+                starts.refuse_unread(tensordict, self.observation_keys, name)
+        elif starts.fingerprint(tensordict) == self._last_start[0]:
+            return self._last_start[1]  # the same call again means the same
+        return starts.are_wanted(tensordict, layout, name)
+
+    def _seeded(self) -> "Stepping":
+        """Returns the environment that holds the generators."""
+        return self
+
+    def _drawing(self) -> AbstractContextManager[None]:
+        return drawing_from(self._seeded()._episode_rng, self._layout().on_gpu)
+
+    def _drawing_actions(self) -> AbstractContextManager[None]:
+        return drawing_from(self._seeded()._action_rng, self._layout().on_gpu)
 
     def _close(self) -> None:
         pass
@@ -229,13 +291,21 @@ class Stepping(HasSpecs):
     def _first(self, tensordict: TensorDictBase | None, kwargs: dict[str, Any]) -> TensorDictBase:
         """Returns what ``_reset`` gives, completed. Rows that are not reset hold anything."""
         layout = self._layout()
-        return self._completed(self._reset(tensordict, **kwargs), tensordict, layout, "_reset")
+        with ExitStack() as scope:
+            scope.enter_context(self._drawing())
+            _RESETTING[id(self)] = scope
+            scope.callback(_RESETTING.pop, id(self), None)
+            out = self._reset(tensordict, **kwargs)
+        return self._completed(out, tensordict, layout, "_reset")
 
     def _next(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Returns what ``_step`` gives, completed. Rows that do not step hold anything."""
         layout = self._layout()
         layout.check_actions(tensordict, self)
-        return self._completed(self._step(tensordict), tensordict, layout, "_step")
+        if not self._draws:
+            return self._completed(self._step(tensordict), tensordict, layout, "_step")
+        with self._drawing():
+            return self._completed(self._step(tensordict), tensordict, layout, "_step")
 
     def _completed(
         self, out: TensorDictBase, given: TensorDictBase | None, layout: Layout, method: str
