@@ -58,9 +58,6 @@ class Maze(EnvBase):
         won = GOAL[end.long().unbind(-1)][:, None]
         return TensorDict(position=end, reward=won.float(), terminated=won, batch_size=[WALKERS])
 
-    def _set_seed(self, seed):
-        torch.manual_seed(seed)
-
 
 # %%
 # The agent
@@ -77,6 +74,7 @@ def train(beta, seed):
     hashing = Hash("cell", "digest", hash_fn=SipHash())
     env = Maze().append_transform(Compose(rounding, hashing, StepCounter(150)))
     env.set_seed(seed)
+    torch.manual_seed(seed)
     row_of, q, counts = HashToInt(), torch.full((200, 4), beta / (1 - GAMMA)), torch.zeros(200, 4)
     rewards, visits, state = [], torch.zeros(WALLS.shape), env.reset()
 

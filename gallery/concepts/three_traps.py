@@ -112,8 +112,8 @@ plt.show()
 # none. Whether it keeps the pole up is then luck: a fall is bad only while the untrained Q-values happen
 # to be positive. Here rewards are scaled, and keep their sign.
 #
-# **MultiStep** in TorchRL's buffer takes the randomly drawn rows for consecutive steps, so each action is
-# credited with another episode's future. Here it reads the stored steps that follow each drawn one.
+# **MultiStep** in TorchRL's buffer takes the randomly drawn rows for consecutive steps, so each action
+# is credited with another episode's future. Here it reads the stored steps that follow each drawn one.
 #
 # **ObservationNorm** in TorchRL's buffer scales ``"observation"`` and leaves ``("next", "observation")``
 # raw, so every next state looks more upright than it is. Here both are scaled.

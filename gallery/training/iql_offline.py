@@ -88,8 +88,7 @@ curves = {name: {} for name in policies}
 
 
 def mean_return(policy, seed):
-    # Seeding an environment seeds torch too, and training must not notice.
-    with torch.no_grad(), torch.random.fork_rng(), set_exploration_type("deterministic"):
+    with torch.no_grad(), set_exploration_type("deterministic"):
         test_envs.set_seed(seed)
         episodes = test_envs.rollout(500, policy, break_when_all_done=True)
     return episodes["next", "reward"].sum().item() / args.episodes

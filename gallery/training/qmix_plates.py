@@ -73,9 +73,6 @@ class Room(EnvBase):
         is_pressed = (places[:, :, None] == PLATES).all(-1).any(1)
         return self.view(places).set("reward", is_pressed.float().mean(-1, keepdim=True))
 
-    def _set_seed(self, seed):
-        torch.manual_seed(seed)
-
 
 # %%
 # The team
@@ -123,10 +120,9 @@ optimizer = torch.optim.Adam(loss.parameters(), 3e-3, fused=True)
 
 
 def mean_return(policy, seed):
-    # Seeding an environment seeds torch too, and training must not notice.
-    with torch.no_grad(), torch.random.fork_rng():
-        rooms = Room(args.episodes)
-        rooms.set_seed(seed)
+    rooms = Room(args.episodes)
+    rooms.set_seed(seed)
+    with torch.no_grad():
         episodes = rooms.rollout(12, policy)
     return episodes["next", "reward"].sum().item() / args.episodes
 

@@ -70,9 +70,6 @@ class Corridor(EnvBase):
         outcome = {"reward": 1.0 * (is_right & (left == 0)), "terminated": left == 0}
         return self.view(sign, left, shown=False).update(outcome)
 
-    def _set_seed(self, seed):
-        torch.manual_seed(seed)
-
 
 # %%
 # Training

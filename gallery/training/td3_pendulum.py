@@ -52,13 +52,8 @@ env.set_seed(args.seed)
 
 
 def mean_return(policy, seed):
-    # Seeding an environment seeds torch too, and training must not notice.
-    with (
-        torch.no_grad(),
-        torch.random.fork_rng(),
-        set_exploration_type(ExplorationType.DETERMINISTIC),
-    ):
-        test_envs.set_seed(seed)
+    test_envs.set_seed(seed)
+    with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC):
         return test_envs.rollout(200, policy)["next", "reward"].sum().item() / args.episodes
 
 
