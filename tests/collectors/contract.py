@@ -40,7 +40,6 @@ class Contract:
             batches = [collector.next() for _ in range(4)]
             kept = [batch.clone() for batch in batches]
             policy.weight.data.fill_(6)
-            collector.update_policy_weights_()
             batches += [collector.next() for _ in range(4)]
             collector.update_policy_weights_(TensorDict(weight=[7.0]))
             with pytest.raises(ValueError, match=r"name or shape of .'bias'"):

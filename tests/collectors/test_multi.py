@@ -49,14 +49,14 @@ def test_copies_of_one_environment_do_not_repeat_each_other():
         assert len(collector.next()["th"].unique()) == 2
 
 
-def test_weights_go_only_where_and_when_they_are_sent():
+def test_weights_go_where_they_are_sent():
     def actions():
         return collector.next()["action"].flatten().tolist()
 
     policy = Constant(1.0)
     with MultiSyncCollector([Walk] * 2, policy, frames_per_batch=2, **FORK) as collector:
-        policy.weight.data.fill_(2)
         assert actions() == [1, 1]
+        policy.weight.data.fill_(2)
         collector.update_policy_weights_(worker_ids=1)
         policy.weight.data.fill_(3)
         assert actions() == [1, 2]

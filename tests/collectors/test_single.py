@@ -115,7 +115,6 @@ def test_a_policy_on_another_device_is_a_copy(where):
     policy = Constant()
     collector = Collector(envs.PendulumEnv, policy, frames_per_batch=2, **{where: "cuda"})
     policy.weight.data.add_(1)
-    collector.update_policy_weights_()
     batch = collector.next()
     assert (batch["extra"].unique(), batch["th"].is_cuda) == (7, where != "policy_device")
     assert policy.weight.is_cpu

@@ -50,6 +50,7 @@ class BaseCollector:
 
     _runners: Runners
     _updates_itself = False
+    _pickles = True  # whether the copies of the policy have copies of what it closes over, too
     policy: PolicyLike | None
 
     def __init__(
@@ -130,6 +131,12 @@ class BaseCollector:
         )
         self._open(recipe, storing_device)
         try:
+            source = self._source
+            has_copies = source is not None and not self._acts_with(source)
+            self._watcher, self._follows = (
+                weights.Watcher(source, self._pickles) if has_copies else None,
+                True,
+            )
             self._round_batch_size()
         except BaseException:
             self._runners.close()
@@ -147,6 +154,9 @@ class BaseCollector:
     ) -> None:
         """Gives each copy of the policy new weights, from its next batch on.
 
+        The copies follow the collector's policy without this call. Other weights than the policy's,
+        or a choice of workers, end that until a call gives them all the policy's own.
+
         Args:
             policy_or_weights: A module, its state dict, or a tensordict of some of its tensors.
                 Defaults to the policy that the collector was given, as it is now.
@@ -163,10 +173,17 @@ class BaseCollector:
         if source is not None and not self._acts_with(source):
             snapshot = weights.snapshot(source, self._source)
             with self.pause():
-                self._runners.set_weights(snapshot, every if workers is None else workers)
+                self._follows = workers is None and weights.is_current(snapshot, self._source)
+                if self._follows and self._watcher is not None:
+                    self._watcher.forget()
+                    self._follow()
+                else:
+                    self._runners.set_weights(snapshot, every if workers is None else workers)
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
-        """Seeds each environment, and torch where it runs, and starts new episodes.
+        """Seeds each environment and what the policy draws, and starts new episodes.
+
+        The caller's own generators are left alone.
 
         Args:
             seed: The first seed. Each worker gets the seed that the one before returns.
@@ -187,6 +204,7 @@ class BaseCollector:
     def state_dict(self) -> dict[str, Any]:
         """Returns the counts, the policies' and transforms' states, and any undelivered batches."""
         with self.pause():
+            self._follow()
             return {
                 "format": FORMAT,
                 "version": VERSION,
@@ -197,12 +215,18 @@ class BaseCollector:
             }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Restores a state. An environment with a simulator of its own starts new episodes."""
+        """Restores a state. An environment with a simulator of its own starts new episodes, from a
+        seed that the state fixes.
+        """
         check_format(state_dict, FORMAT, VERSION)
         if (count := len(state_dict["workers"])) != self._runners.size:
             raise ValueError(f"The state is of {count} workers, not of {self._runners.size}.")
         with self.pause():
-            self._runners.ask("load_state", {i: (x,) for i, x in enumerate(state_dict["workers"])})
+            self._follow()  # so that only what changes from now on replaces the loaded weights
+            states = enumerate(state_dict["workers"])
+            self._runners.ask("load_state", {i: (x, state_dict["frames"], i) for i, x in states})
+            if self._watcher is not None:
+                self._watcher.overwritten = True
             self._runners.waiting = state_dict["waiting"]
             self._frames = state_dict["frames"]
             self._numbering = Numbering(*state_dict["trajectories"])
@@ -272,6 +296,11 @@ class BaseCollector:
         """Whether these are the very weights that act, so that there is nothing to copy."""
         return False
 
+    def _follow(self) -> None:
+        if self._follows and self._watcher is not None:
+            for snapshot in self._watcher.unsent():
+                self._runners.set_weights(snapshot, range(self._runners.size))
+
     def _joined(self, parts: list[TensorDictBase]) -> TensorDictBase:
         return parts[0]
 
@@ -302,9 +331,10 @@ class BaseCollector:
     def _deliver(self) -> TensorDictBase | None:
         if self.pre_collect_hook is not None:
             self.pre_collect_hook()
-        if self._updates_itself and self._source is not None:
-            snapshot = weights.snapshot(self._source, None)
-            self._runners.set_weights(snapshot, range(self._runners.size))
+        if self._updates_itself and self._watcher is not None:
+            self._follows = True
+            self._watcher.forget()
+        self._follow()
         size = self._batch_frames
         batches_left, random_left = (
             (limit - self._frames) / size for limit in (self.total_frames, self.init_random_frames)

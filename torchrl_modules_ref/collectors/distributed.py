@@ -21,7 +21,7 @@ class RayCollector(BaseCollector):
     """Collects on Ray's actors, and replaces those that die. It needs the extra ``ray``.
 
     A replacement redoes the batch that was owed, with the latest weights, a new seed and new
-    episodes, so no batch is lost or repeated. Its transforms start from their last loaded state. A
+    episodes, so no batch is lost or repeated. It gets the transforms' statistics as they are. A
     worker that raises, or dies four times without a result, ends the collector.
 
     It uses the Ray that is running, or joins the cluster at ``ray_init_config["address"]`` or
@@ -30,7 +30,7 @@ class RayCollector(BaseCollector):
 
     Args:
         create_env_fn: A list with a function that makes each actor's environment, or one for all.
-        policy: The policy, which each actor gets a copy of.
+        policy: The policy, which each actor gets a copy of. The copies follow its training.
         max_frames_per_traj: Truncates episodes. -1 does not.
         init_random_frames: How many frames have random actions.
         split_trajs: Whether to give each trajectory a row of its own.
@@ -39,7 +39,7 @@ class RayCollector(BaseCollector):
         ray_init_config: The arguments of ``ray.init``.
         remote_configs: Ray's options for every actor, such as ``num_cpus``, or a list for each.
         num_collectors: The number of actors. Defaults to the length of the list, or else to 1.
-        update_after_each_batch: Whether to send the weights between batches.
+        update_after_each_batch: Whether to send the whole policy between batches, changed or not.
         no_cuda_sync: A speed hint without effect.
         timeout: The seconds after which silent actors count as hung. Their start may take 600.
         **options: The arguments of :class:`~torchrl_modules_ref.collectors.Collector`.

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import pickle
+import random
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -12,9 +13,11 @@ import cloudpickle
 import numpy as np
 import torch
 from tensordict import TensorDictBase
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchrl_modules_ref._core.checks import check_positive_int
+from torchrl_modules_ref._core.sharing.closures import Parcel, dumps, held_by, weights_in
+from torchrl_modules_ref._core.sharing.pooling import Changes, Copies, Entry, Hub
 from torchrl_modules_ref._core.trees import (
     Leaves,
     Node,
@@ -26,9 +29,9 @@ from torchrl_modules_ref._core.trees import (
 )
 from torchrl_modules_ref.collectors.base import Devices
 from torchrl_modules_ref.collectors.runner import Collected, Recipe, Runner
-from torchrl_modules_ref.collectors.weights import Snapshot
+from torchrl_modules_ref.collectors.weights import Snapshot, check_filled
 from torchrl_modules_ref.data.specs.base import Device
-from torchrl_modules_ref.envs import EnvBase
+from torchrl_modules_ref.envs.batched.member import repeaters, simulators
 
 # Pickled calls in order, by what they set. A later one replaces an earlier one of the same subject.
 Updates = dict[str | frozenset[str], bytes]
@@ -53,12 +56,7 @@ class Fleet:
                 raise ValueError("Give a list with a function for each worker, or their number.")
             count = len(recipe.env)
         self.size = count = check_positive_int("The number of workers", count)
-        if isinstance(recipe.policy, nn.Module) and any(
-            map(nn.parameter.is_lazy, recipe.policy.parameters())
-        ):
-            raise ValueError(
-                "Each worker would fill the policy's lazy layers itself. Call it first."
-            )
+        check_filled(recipe.policy)
         fields = {
             field: for_each(name, getattr(recipe, field), count)
             for field, name in (
@@ -69,10 +67,17 @@ class Fleet:
                 ("policy_device", "policy_device"),
             )
         }
-        self._recipes = [
+        recipes = [
             dataclasses.replace(recipe, **{name: values[i] for name, values in fields.items()})
             for i in range(count)
         ]
+        self._recipes = list(
+            map(
+                Parcel,
+                recipes,
+                weights_in([(x.env, x.env_kwargs, x.policy_factory) for x in recipes]),
+            )
+        )
         self._devices = for_each("storing_device", storing_device, count)
         self._seeds = torch.randint(2**31, (count,), device="cpu").tolist()
         self.shares, self.is_closed, self._init_fn = count if in_step else 1, False, init_fn
@@ -81,7 +86,13 @@ class Fleet:
         # The updates that each worker has not had, and all that its replacement would need.
         self._unsent: list[Updates] = [{} for _ in range(count)]
         self._history: list[Updates] = [{} for _ in range(count)]
+        self._hub = Hub([[]] * count, {})
         self._pool = make_pool(self)
+        with self._closing_on_failure():
+            found = self.ask("introduce", dict.fromkeys(range(count), ())).values()
+            self._hub = Hub([entries for entries, _ in found], held_by(self._recipes))
+            copies = repeaters([addresses for _, addresses in found])  # would share their streams
+            self.ask("set_seed", {i: (self._seeds[i], False) for i in copies})
 
     def factory(self, worker: int, replaces: bool = False) -> Callable[[], "Remote"]:
         """Returns what builds a worker. A replacement gets a new seed, so as not to repeat data."""
@@ -89,15 +100,15 @@ class Fleet:
             sequence = np.random.SeedSequence([self._seeds[worker], worker])
             self._seeds[worker] = int(sequence.generate_state(1)[0])
         recipe, seed = self._recipes[worker], self._seeds[worker]
-        reseeds = replaces or isinstance(recipe.env, EnvBase)  # copies would share their streams
-        return partial(Remote, recipe, self._init_fn, seed, reseeds, self._history[worker])
+        past = self._history[worker], self._hub.everything(worker)
+        return partial(Remote, recipe, self._init_fn, seed, replaces, *past)
 
     def ask(self, method: str, arguments: dict[int, tuple[object, ...]]) -> dict[int, Any]:
         with self._closing_on_failure():
             self._receive(wait_for_all=True)
             self._submit(method, arguments)
         try:
-            results = self._pool.results(arguments)
+            results = self._hub.absorb(self._pool.results(arguments))
         except KeyboardInterrupt:
             self.close()
             raise
@@ -127,8 +138,9 @@ class Fleet:
 
     def set_weights(self, snapshot: Snapshot, workers: Sequence[int]) -> None:
         """A busy worker gets them with its next request, so that nobody waits."""
-        message = cloudpickle.dumps(("load_weights", snapshot))
-        subject = frozenset(snapshot[1]) if snapshot[0] == "tensors" else "weights"
+        message = dumps(("load_weights", snapshot))
+        kind, content = snapshot
+        subject = "weights" if kind in ("state", "function") else frozenset([kind, *content])
         for worker in workers:
             for updates in (self._unsent[worker], self._history[worker]):
                 updates.pop(subject, None)
@@ -158,12 +170,17 @@ class Fleet:
                 self._busy.add(worker)
 
     def _submit(self, method: str, arguments: dict[int, tuple[object, ...]]) -> None:
-        self._pool.submit("serve", {i: (self._unsent[i], method, x) for i, x in arguments.items()})
+        self._hub.level()
+        requests = {
+            i: (self._unsent[i], self._hub.news(i), method, x) for i, x in arguments.items()
+        }
+        self._pool.submit("serve", requests)
         for worker in arguments:
             self._unsent[worker] = {}
 
     def _receive(self, wait_for_all: bool) -> None:
-        for worker, collected in self._pool.results(sorted(self._busy), wait_for_all).items():
+        answers = self._pool.results(sorted(self._busy), wait_for_all)
+        for worker, collected in self._hub.absorb(answers).items():
             steps = _unpacked(collected.steps, self._devices[worker])
             self._ready.append((worker, collected._replace(steps=steps)))
             self._busy.remove(worker)
@@ -182,24 +199,40 @@ class Remote(Runner):
 
     def __init__(
         self,
-        recipe: Recipe,
+        recipe: Parcel,
         init_fn: Callable[[], object] | None,
         seed: int,
         reseeds: bool,
         updates: Updates,
+        news: Changes,
     ) -> None:
         torch.manual_seed(seed)
         if init_fn is not None:
             init_fn()
-        super().__init__(recipe)
-        self.serve(updates, *(("set_seed", (seed, False)) if reseeds else ("reset", ())))
+        super().__init__(recipe.content)
+        self.env._specs()  # on seeing these, a transform may draw a matrix or learn its shapes
+        self._copies = Copies(self.env, self.policy, weights=recipe.weights)
+        self._address = recipe.address
+        self.serve(updates, news, *(("set_seed", (seed, False)) if reseeds else ("reset", ())))
 
-    def serve(self, updates: Updates, method: str, args: tuple[object, ...]) -> Any:
+    def serve(
+        self, updates: Updates, news: Changes, method: str, args: tuple[object, ...]
+    ) -> tuple[Any, Changes]:
         for message in updates.values():
             name, arguments = pickle.loads(message)
             getattr(self, name)(*arguments)
-        result = getattr(self, method)(*args)
-        return result._replace(steps=_packed(result.steps)) if method == "collect" else result
+        result, changes = self._copies.around(news, getattr(self, method), *args)
+        if method == "collect":
+            result = result._replace(steps=_packed(result.steps))
+        return result, changes
+
+    def introduce(self) -> tuple[list[Entry], list[int | None]]:
+        return self._copies.entries(self._address), list(map(self._address, simulators(self.env)))
+
+    def _seed_policy(self, seed: int) -> None:
+        torch.manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
 
     def _generators(self) -> dict[str, torch.Generator]:
         return super()._generators() | {"torch": torch.default_generator}

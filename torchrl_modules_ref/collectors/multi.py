@@ -69,15 +69,16 @@ def joined(parts: list[TensorDictBase], dim: Any) -> TensorDictBase:
 class MultiSyncCollector(MultiCollector):
     """Collects each batch in several processes at once, all with the same weights.
 
-    The workers rest while you train. They have copies of the policy, so call
-    :meth:`update_policy_weights_` after training. A worker that raises or dies ends them all, with its
-    traceback or exit status. They also end with :meth:`shutdown`, and with this process.
+    The workers rest while you train. Before each batch their copies of the policy get what has changed
+    in it, and after each their transforms' statistics and tables are pooled. A worker that raises or
+    dies ends them all, with its traceback or exit status. They also end with :meth:`shutdown`, and
+    with this process.
 
     Args:
         create_env_fn: A list with a function that makes each worker's environment, or one for all.
         policy: The policy, which each worker gets a copy of.
         num_workers: The number of workers, if there is one function for all.
-        update_at_each_batch: Whether to call :meth:`update_policy_weights_` before each batch.
+        update_at_each_batch: Whether to send the whole policy before each batch, changed or not.
         num_sub_threads: The number of torch threads in each worker.
         cat_results: ``"stack"`` (the default) gives the batch a first dimension for the workers. 0 or
             -1 joins their parts along that dimension.
@@ -110,7 +111,7 @@ class MultiAsyncCollector(MultiCollector):
         create_env_fn: A list with a function that makes each worker's environment, or one for all.
         policy: The policy, which each worker gets a copy of.
         num_workers: The number of workers, if there is one function for all.
-        update_at_each_batch: Whether to send the weights before each batch.
+        update_at_each_batch: Whether to send the whole policy before each batch, changed or not.
         num_sub_threads: The number of torch threads in each worker.
         cat_results: Must be ``None``, because a batch comes from one worker.
         init_fn: Called in each worker as it starts.

@@ -1,8 +1,11 @@
 """The loop that every collector runs, wherever it runs."""
 
+import contextlib
 import copy
 import math
-from collections.abc import Callable, Mapping
+import threading
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -61,6 +64,9 @@ class Runner:
         self.recipe, self.storing_device = recipe, storing_device
         self._next: TensorDictBase | None = None
         self._policy_outputs: TensorDictBase | None = None
+        self._stream: torch.Generator | None = None  # the seeds of the batches, after set_seed
+        # After a load: the checksum of torch's generator as it was saved, and a seed in its place.
+        self._resumed: tuple[int | None, int] | None = None
         env, policy = (
             recipe.env,
             recipe.policy_factory() if recipe.policy_factory else recipe.policy,
@@ -87,7 +93,8 @@ class Runner:
         restarted, steps = step is None or recipe.reset_at_each_iter, []
         draws = at_random or self._act is None
         act = as_policy(env, None, False, False) if draws else self._act
-        with torch.no_grad(), set_exploration_type(recipe.exploration_type, thread_local=True):
+        mode = set_exploration_type(recipe.exploration_type, thread_local=True)
+        with torch.no_grad(), mode, self._own_stream():
             step = env.reset() if restarted else step
             if at_random and self._act is not None and self._policy_outputs is None:
                 self._policy_outputs = self._probe(step)
@@ -111,7 +118,8 @@ class Runner:
         )
 
     def set_seed(self, seed: int, static_seed: bool) -> int | None:
-        self.reset()
+        self._next = self._resumed = None
+        self._seed_policy(seed)
         return self.env.set_seed(seed, static_seed)
 
     def reset(self) -> None:
@@ -132,23 +140,56 @@ class Runner:
             for name, x in modules.items()
         } | {
             "generators": {name: x.get_state() for name, x in self._generators().items()},
+            "seed": _torch_checksum(),
             "next": to_plain(self._next if resumes else None),
         }
 
-    def load_state(self, state: Mapping[str, Any]) -> None:
+    def load_state(self, state: Mapping[str, Any], frames: int, worker: int) -> None:
         self.env.load_state_dict(state["env"])
         if state["policy"] is not None:
             weights.load(self.policy, "state", state["policy"])
+        self._next, saved = from_plain(state["next"]), state["generators"]
+        self._stream = torch.Generator() if "batches" in saved else None
+        mixed = np.random.SeedSequence([state.get("seed", 0), frames, worker])
+        seed = int(mixed.generate_state(1)[0])
+        self._resumed = (state.get("seed"), seed) if frames and self._stream is None else None
+        # A simulator's generator is not in the state, and as it stands it would replay the start.
+        # An environment may also make its generators only when it is seeded.
+        if (frames and self._next is None) or saved.keys() - {"torch", *self._generators()}:
+            with torch.random.fork_rng(devices=[]):
+                self.env.set_seed(seed)
         for name, generator in self._generators().items():
-            if name in state["generators"]:
-                generator.set_state(state["generators"][name])
-        self._next = from_plain(state["next"])
+            if name in saved:
+                generator.set_state(saved[name])
 
     def close(self) -> None:
         self.env.close()
 
+    def _seed_policy(self, seed: int) -> None:
+        self._stream = torch.Generator().manual_seed(seed)
+
+    @contextlib.contextmanager
+    def _own_stream(self) -> Iterator[None]:
+        """Lets the seed fix what the policy draws, and leaves the caller's generators as they were.
+
+        From another thread, putting those back would have the caller draw its numbers twice.
+        """
+        if self._resumed is not None:
+            (checksum, fresh), self._resumed = self._resumed, None
+            if checksum != _torch_checksum():  # the script may have seeded it as at its first start
+                self._seed_policy(fresh)
+        if self._stream is None or threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        seed = int(torch.randint(2**62, (), generator=self._stream, device="cpu"))
+        gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+        with torch.random.fork_rng(gpus):
+            for generator in (torch.default_generator, *torch.cuda.default_generators):
+                generator.manual_seed(seed)
+            yield
+
     def _generators(self) -> dict[str, torch.Generator]:
-        return {
+        return ({} if self._stream is None else {"batches": self._stream}) | {
             f"{path}.{name}": x
             for path, module in self.env.named_modules()
             for name, x in vars(module).items()
@@ -205,6 +246,10 @@ class Runner:
         with torch.random.fork_rng(devices=[]):
             step = step.clone()
             return returned(self._act(step), step).apply(torch.zeros_like)
+
+
+def _torch_checksum() -> int:
+    return zlib.crc32(torch.get_rng_state().numpy())
 
 
 def _copied(tensordict: TensorDictBase) -> TensorDictBase:

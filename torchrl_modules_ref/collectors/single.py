@@ -22,8 +22,7 @@ class Collector(BaseCollector):
         total_frames: The iteration ends with the batch that reaches this. -1 is endless.
         device: The default of the next three.
         storing_device: Where the batches go.
-        policy_device: Where the policy runs. If it is elsewhere, a copy acts: keep that up to date
-            with :meth:`update_policy_weights_`.
+        policy_device: Where the policy runs. If it is elsewhere, a copy acts, which follows it.
         env_device: Where to move the environment.
         create_env_kwargs: The arguments of ``create_env_fn``.
         max_frames_per_traj: Truncates episodes, with a :class:`~torchrl_modules_ref.envs.StepCounter`.
@@ -64,6 +63,7 @@ class Collector(BaseCollector):
     """
 
     _runners: "_Here"
+    _pickles = False
 
     def _open(self, recipe: Recipe, storing_device: Any) -> None:
         runner = Runner(recipe, storing_device)

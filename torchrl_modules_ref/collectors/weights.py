@@ -4,10 +4,13 @@ import copy
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
+import cloudpickle
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
+from torchrl_modules_ref._core.sharing.closures import reached
+from torchrl_modules_ref._core.sharing.state import same_values
 from torchrl_modules_ref.envs.rollouts import PolicyLike
 
 # A policy, its state dict, or a tensordict of some of its tensors.
@@ -33,20 +36,103 @@ def snapshot(source: Source, policy: PolicyLike | None) -> Snapshot:
         if wrong := wrong or {k for k, x in weights.items() if _shape(x) != _shape(own[k])}:
             raise ValueError(f"The weights and the policy differ in the name or shape of {wrong}.")
     weights = copy.copy(weights)  # with the metadata of a state dict
-    for name, x in weights.items():
-        weights[name] = x.detach().to("cpu", copy=True) if torch.is_tensor(x) else copy.deepcopy(x)
+    weights.update({name: _copied(x) for name, x in weights.items()})
     return kind, weights
 
 
-def load(policy: PolicyLike | None, kind: str, weights: Mapping[str, Tensor]) -> None:
+class Watcher:
+    """Finds what has changed in a policy since its copies last got it.
+
+    It compares values, because a write through ``.data`` leaves no other trace. What has not
+    changed is not sent, so a buffer that each copy advances for itself stays its own.
+    """
+
+    def __init__(self, policy: PolicyLike, is_pickled: bool) -> None:
+        check_filled(policy)
+        self._policy, self._is_opaque = policy, is_pickled and _is_opaque(policy)
+        self._sent: dict[str, Any] = {}
+        self.overwritten = False  # whether the copies have since had weights from elsewhere
+        self.unsent()
+
+    def forget(self) -> None:
+        """Has all of the policy sent next, changed or not."""
+        self._sent = {}
+
+    def unsent(self) -> list[Snapshot]:
+        policy: Any = self._policy
+        if self._is_opaque:
+            before, self._sent = self._sent, {"function": cloudpickle.dumps(policy)}
+            return [] if before == self._sent else [("function", policy)]
+        state = policy.state_dict()
+        unsaved = {name: x for name, x in _tensors(policy).items() if name not in state}
+        modes = {name: part.training for name, part in policy.named_modules()}
+        parts = {"entries": state, "tensors": unsaved, "modes": modes}
+        found = {kind: self._changed(kind, now) for kind, now in parts.items()}
+        if self.overwritten and found["entries"]:
+            found["entries"], self.overwritten = dict(self._sent["entries"]), False
+        return [(kind, changed) for kind, changed in found.items() if changed]
+
+    def _changed(self, kind: str, now: Mapping[str, Any]) -> dict[str, Any]:
+        sent = self._sent.setdefault(kind, {})
+        changed = {k: _copied(x) for k, x in now.items() if k not in sent or not same(sent[k], x)}
+        sent.update(changed)
+        return changed
+
+
+def check_filled(policy: PolicyLike | None) -> None:
+    if isinstance(policy, nn.Module) and any(map(nn.parameter.is_lazy, policy.parameters())):
+        raise ValueError(
+            "Each copy of the policy would fill its lazy layers itself. Call it first."
+        )
+
+
+def is_current(weights: Snapshot, policy: PolicyLike | None) -> bool:
+    """Whether these are the policy's own weights, as they are now."""
+    kind, content = weights
+    if kind == "function" or not isinstance(policy, nn.Module):
+        return content is policy
+    own = _tensors(policy) if kind == "tensors" else policy.state_dict()
+    return all(same(x, own[name]) for name, x in content.items())
+
+
+def same(a: Any, b: Any) -> bool:
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return same_values(a, b)
+    if isinstance(a, Mapping) and isinstance(b, Mapping):
+        return list(a) == list(b) and all(same(x, b[name]) for name, x in a.items())
+    return a is b or cloudpickle.dumps(a) == cloudpickle.dumps(b)
+
+
+def load(policy: PolicyLike | None, kind: str, weights: dict[str, Any]) -> None:
     if not isinstance(policy, nn.Module):
         raise TypeError("Only a policy that is a module can take weights.")
     if kind == "state":
         policy.load_state_dict(weights)
-        return
-    own = _tensors(policy)
-    for name, x in weights.items():
-        own[name].detach().copy_(x)
+    elif kind == "entries":
+        policy.load_state_dict(policy.state_dict() | weights)
+    elif kind == "modes":
+        for name, mode in weights.items():
+            policy.get_submodule(name).training = mode
+    else:
+        own = _tensors(policy)
+        for name, x in weights.items():
+            if name in own and own[name].shape == x.shape:
+                own[name].detach().copy_(x)
+            else:  # a buffer that the policy has filled or resized since it was copied
+                owner, _, leaf = name.rpartition(".")
+                setattr(policy.get_submodule(owner), leaf, x.to(own.get(name, x).device))
+
+
+def _is_opaque(policy: PolicyLike) -> bool:
+    """Whether it has weights that its state dict lacks, as behind ``lambda x: network(x)``."""
+    if not isinstance(policy, nn.Module):
+        return True
+    own = {id(x) for x in policy.parameters()}
+    return any(isinstance(x, nn.Parameter) and id(x) not in own for x in reached(policy))
+
+
+def _copied(x: Any) -> Any:
+    return x.detach().to("cpu", copy=True) if torch.is_tensor(x) else copy.deepcopy(x)
 
 
 def _tensors(policy: nn.Module) -> dict[str, Tensor]:

@@ -14,6 +14,7 @@ from torchrl_modules_ref._core.compat.modules import child_slots
 from torchrl_modules_ref.data import Composite, TensorSpec
 from torchrl_modules_ref.data.specs.base import Device
 from torchrl_modules_ref.envs.checking import check_env_specs
+from torchrl_modules_ref.envs.cloning import Tie
 from torchrl_modules_ref.envs.compose import Compose, as_transform
 from torchrl_modules_ref.envs.layout import Layout, complete_done_spec
 from torchrl_modules_ref.envs.rollouts import PolicyLike, as_policy, gather, playing, run_steps
@@ -139,7 +140,7 @@ class TransformedEnv(EnvBase):
         base_env: The environment.
         transform: A transform, or a function of a tensordict. Defaults to an empty :class:`Compose`.
         cache_specs: A speed hint without effect: specs are worked out again only after a change.
-        auto_unwrap: Whether to merge with a base that has transforms already, by copying those.
+        auto_unwrap: Whether to merge with a base that has transforms already, by cloning those.
         device: Where to move the base environment and the transforms.
 
     Examples:
@@ -170,12 +171,12 @@ class TransformedEnv(EnvBase):
             batch_size=base_env.batch_size,
             allow_done_after_reset=base_env._allow_done_after_reset,
         )
-        self.batch_locked = base_env.batch_locked
+        self.batch_locked, self.training = base_env.batch_locked, base_env.training
         self._derived_from: Layout | None = None
         transform = Compose() if transform is None else as_transform(transform)
         if auto_unwrap and type(base_env) is TransformedEnv:
             transform._check_free()
-            earlier = [link.clone() for link in base_env.transform._links()]
+            earlier = [link._copy(as_member=True) for link in base_env.transform._links()]
             later = transform._release() if isinstance(transform, Compose) else [transform]
             base_env, transform = base_env.base_env, Compose(*earlier, *later)
         self.base_env: EnvBase = base_env
@@ -219,6 +220,9 @@ class TransformedEnv(EnvBase):
                     previous.reset_parent()
             self.empty_cache()
         super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_tie": Tie(self, [self.transform])}
 
     def _composed(self) -> Compose:
         if not isinstance(self.transform, Compose):

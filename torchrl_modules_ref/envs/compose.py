@@ -1,5 +1,7 @@
 """Transforms in a row."""
 
+import contextlib
+import contextvars
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
@@ -7,7 +9,10 @@ from tensordict import NestedKey, TensorDictBase
 from torch import nn
 
 from torchrl_modules_ref.data import Composite
+from torchrl_modules_ref.envs.cloning import Tie
 from torchrl_modules_ref.envs.transform import Transform, TransformLike
+
+_MAKING_MEMBER = contextvars.ContextVar("making_member", default=False)
 
 
 class Compose(Transform):
@@ -87,6 +92,9 @@ class Compose(Transform):
             return Compose(*(transform.clone() for transform in list(self)[index]))
         return self.transforms[index]
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_tie": Tie(self, self)}
+
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
         for transform in reversed(list(self)):
             tensordict = transform._inv_call(tensordict)
@@ -96,7 +104,14 @@ class Compose(Transform):
         return [link for transform in self for link in transform._links()]
 
     def _release(self) -> list[Transform]:
-        return [self.pop(0) for _ in range(len(self))]
+        """Lets another container take the transforms. They stay listed here, and count as taken."""
+        for transform in self:
+            transform.reset_parent()
+        return list(self)
+
+    def _holder(self) -> nn.Module | None:
+        holders = [self.container, *(x.container for x in self if x.container is not self)]
+        return next((holder for holder in holders if holder is not None), None)
 
     def _changed(self) -> None:
         ins: dict[NestedKey, None] = {}
@@ -123,9 +138,20 @@ class _Function(Transform):
         return self._call(tensordict_reset)
 
 
+@contextlib.contextmanager
+def making_member() -> Iterator[None]:
+    """Lets each member's function use one and the same transform, as it could in a worker."""
+    token = _MAKING_MEMBER.set(True)
+    try:
+        yield
+    finally:
+        _MAKING_MEMBER.reset(token)
+
+
 def as_transform(transform: object) -> Transform:
     if isinstance(transform, Transform):
-        return transform
+        is_taken = _MAKING_MEMBER.get() and transform._holder() is not None
+        return transform._copy(as_member=True) if is_taken else transform
     if isinstance(transform, type) or not callable(transform):
         raise TypeError(f"Expected a transform or a function of a tensordict, got {transform!r}.")
     return _Function(transform)

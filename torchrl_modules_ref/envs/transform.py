@@ -1,6 +1,5 @@
 """The base class of the transforms."""
 
-import copy
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self, TypeAlias, TypeVar
 
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from torchrl_modules_ref._core.checks import check_layout_version, require
 from torchrl_modules_ref._core.keys import as_keys, key_path
 from torchrl_modules_ref.data import Composite, TensorSpec
+from torchrl_modules_ref.envs.cloning import sharing_copy
 from torchrl_modules_ref.envs.layout import in_group, reset_groups
 
 KeyList: TypeAlias = Sequence[NestedKey] | NestedKey | None
@@ -28,7 +28,8 @@ class Transform(TensorDictModuleBase):
     """The base class of the transforms, which work in an environment and as plain modules.
 
     The simplest subclass implements ``_apply_transform(value)``, and ``_inv_apply_transform(value)``
-    to be invertible. :doc:`/guides/transforms` shows the other hooks.
+    to be invertible. :doc:`/guides/transforms` shows the other hooks. A transform goes into
+    evaluation mode as it joins an environment. It is pickled and copied without that environment.
 
     Args:
         in_keys: The entries to read.
@@ -52,6 +53,8 @@ class Transform(TensorDictModuleBase):
     # The groups that can be reset, and the number of batch dimensions, in that environment.
     _groups: Sequence[tuple[str, ...]] = ((),)
     _batch_dims = 0
+    # Those of out_keys_inv that lead back to an output, which a step does not have to be given.
+    _optional_inv: Sequence[NestedKey] = ()
 
     def __init__(
         self,
@@ -126,14 +129,21 @@ class Transform(TensorDictModuleBase):
         self.__dict__.pop("_upstream", None)
 
     def clone(self) -> Self:
-        """Returns a copy, with its state, that belongs to no environment."""
-        outside = [self.container, *(vars(link).get("_upstream") for link in self._links())]
-        return copy.deepcopy(self, {id(thing): None for thing in outside if thing is not None})
+        """Returns a transform for another environment, which follows this one's training.
+
+        The two share their weights, running statistics and tables, and no state of an episode.
+        ``copy.deepcopy`` gives a copy that shares nothing.
+        """
+        return self._copy(as_member=False)
 
     def empty_cache(self) -> None:
         """Tells the environment that this transform's effect on the specs has changed."""
         if (env := self._env()) is not None:
             env.empty_cache()
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        return {name: x for name, x in state.items() if name not in ("container", "_upstream")}
 
     # The hooks for subclasses.
 
@@ -183,13 +193,31 @@ class Transform(TensorDictModuleBase):
         if cls._call is Transform._call and cls._step is Transform._step:
             self._specs_at(outputs, self.in_keys)
         if cls._inv_call is Transform._inv_call:
-            self._specs_at(inputs, self.in_keys_inv)
+            self._bind_inverse(inputs, outputs)
         for inner, outer in zip(self.in_keys_inv, self.out_keys_inv, strict=False):
             if inner in masks:
                 masks[outer] = masks.pop(inner)
 
+    def _bind_inverse(self, inputs: Composite, outputs: Composite) -> None:
+        self._optional_inv = []
+        for inner, outer in zip(self.in_keys_inv, self.out_keys_inv, strict=False):
+            if any(inner in part for part in inputs.values()):
+                continue
+            if not any(inner in part for part in outputs.values()):
+                self._specs_at(inputs, [inner], "in_keys_inv")
+            self._optional_inv.append(outer)
+
     def _step_around(self, inner: Step, tensordict: TensorDictBase) -> TensorDictBase:
-        return self._step(tensordict, inner(self.inv(tensordict) if self._inverts else tensordict))
+        given = self._inverted(tensordict) if self._inverts else tensordict
+        return self._step(tensordict, inner(given))
+
+    def _inverted(self, tensordict: TensorDictBase) -> TensorDictBase:
+        absent = [key for key in self._optional_inv if tensordict.get(key, None) is None]
+        if not absent:
+            return self.inv(tensordict)
+        pairs = zip(self.out_keys_inv, self.in_keys_inv, strict=True)
+        keys = {outer: inner for outer, inner in pairs if outer not in absent}
+        return self._map(self._inv_apply_transform, tensordict.copy(), keys, keys.values())
 
     def _reset_around(
         self, inner: Reset, tensordict: TensorDictBase | None, kwargs: dict[str, object]
@@ -197,16 +225,35 @@ class Transform(TensorDictModuleBase):
         fresh = inner(tensordict, kwargs)
         return self._reset(fresh.empty() if tensordict is None else tensordict, fresh)
 
+    def _sees_resets(self) -> bool:
+        """Whether it is told of resets, so that its buffers may hold the state of an episode."""
+        hooks = ("_reset", "_reset_around")
+        return any(getattr(type(self), name) is not getattr(Transform, name) for name in hooks)
+
+    def _forget_episode(self) -> None:
+        pass
+
+    def _copy(self, as_member: bool) -> Self:
+        result = sharing_copy(self, as_member)
+        for link in result._links():
+            link._forget_episode()
+        return result
+
+    def _holder(self) -> nn.Module | None:
+        return self.container
+
     def _check_free(self) -> None:
-        if self.container is not None:
+        if (holder := self._holder()) is not None:
             raise ValueError(
-                f"This {type(self).__name__} belongs to a {type(self.container).__name__} already. "
+                f"This {type(self).__name__} belongs to a {type(holder).__name__} already. "
                 "Use its clone()."
             )
 
     def _attach(self, container: nn.Module) -> None:
         self._check_free()
         self.__dict__["container"] = container  # not as a child module
+        if self._env() is not None:
+            self.eval()
 
     def _env(self) -> Any:
         owner = self.container
@@ -250,7 +297,9 @@ class Transform(TensorDictModuleBase):
             {b: self._inv_transform_spec(specs.pop(a)) for a, b in pairs if a in specs}
         )
 
-    def _specs_at(self, side: Composite, keys: Sequence[NestedKey]) -> list[Any]:
+    def _specs_at(
+        self, side: Composite, keys: Sequence[NestedKey], name: str = "keys"
+    ) -> list[Any]:
         """Finds keys in any part of the input or of the output spec."""
         found = [next((part[key] for part in side.values() if key in part), side) for key in keys]
         for key, spec in zip(keys, found, strict=True):
@@ -258,7 +307,7 @@ class Transform(TensorDictModuleBase):
                 raise KeyError(
                     f"{type(self).__name__} needs the key {key!r}, but the environment before it has "
                     f"only {[k for part in side.values() for k in part.keys(True, True)]}. Check its "
-                    "keys, and the order of the transforms."
+                    f"{name}, and the order of the transforms."
                 )
         return found
 

@@ -18,6 +18,7 @@ from torchrl_modules_ref.envs import (
 def test_the_trial_leaves_a_module_and_the_random_stream_alone():
     net = nn.Sequential(nn.Linear(2, 5), nn.BatchNorm1d(5), nn.Dropout().eval())
     env = TransformedEnv(SerialEnv(2, Ticker), UnaryTransform("observation", "code", fn=net))
+    net[1].train()
     state = torch.get_rng_state()
     assert env.observation_spec["code"].shape == (2, 5)
     assert (net[1].num_batches_tracked, net[1].training, net[2].training) == (0, True, False)

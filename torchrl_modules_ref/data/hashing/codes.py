@@ -1,6 +1,6 @@
 """Short codes for long vectors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from torchrl_modules_ref._core.checks import check_positive_int
 from torchrl_modules_ref._core.compat.tracing import is_readable
+from torchrl_modules_ref._core.sharing.state import Labels, Shared, SharedBuffers
 from torchrl_modules_ref.data.hashing.siphash import SipHash
 from torchrl_modules_ref.data.specs.base import Device
 
@@ -19,7 +20,7 @@ class RandomProjectionHash(SipHash):
 
     Rows that differ by less than the rounding share a digest. The product is summed in ``float64``,
     so that a row's digest does not depend on the batch around it. :math:`W` is drawn on the first
-    call, and is in the state dict.
+    call, and is in the state dict. The members of a batch and a collector's workers all use one.
 
     Args:
         n_components: The number of columns of :math:`W`. Defaults to 16.
@@ -56,6 +57,7 @@ class RandomProjectionHash(SipHash):
         self.dtype_cast, self.init_method = dtype_cast, init_method or nn.init.normal_
         self.register_buffer("_n_components", torch.tensor(count))
         self.register_buffer("transform", torch.empty(0, count, dtype=dtype_cast))
+        self._matrix, self._seed = SharedBuffers(self), _AgreedSeed(None)
 
     @property
     def n_components(self) -> int:
@@ -73,19 +75,39 @@ class RandomProjectionHash(SipHash):
         if x.ndim < 2:
             raise ValueError(f"RandomProjectionHash takes [n, features], got {list(x.shape)}.")
         if not len(self.transform):
-            self.fit(x)
+            self._first_fit(x)
         if x.shape[-1] != len(self.transform):
             raise ValueError(
                 f"The matrix is for {len(self.transform)} features, got {x.shape[-1]}."
             )
         wide = torch.float32 if x.is_mps else torch.float64
-        projected = x.detach().to(self.dtype_cast).to(wide) @ self.transform.to(wide)
+        projected = x.detach().to(self.dtype_cast).to(wide) @ self.transform.to(x.device, wide)
         return super().forward(projected.to(self.dtype_cast))
+
+    def _first_fit(self, x: Tensor) -> None:
+        if self._seed.value is None:
+            self.fit(x)
+            return
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self._seed.value)
+            self.fit(x.cpu())
+        self.transform = self.transform.to(x.device)
+
+    def _shared_state(self) -> Labels:
+        label = (self.transform.shape, self.dtype_cast)
+        return dict.fromkeys(["_matrix"] if len(self.transform) else ["_matrix", "_seed"], label)
 
     def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
         if (saved := state.get(f"{prefix}transform")) is not None:
             self.transform = self.transform.new_empty(saved.shape)
         super()._load_from_state_dict(state, prefix, *args)
+
+
+class _AgreedSeed(Shared):
+    """Members that have yet to see a row will each draw the matrix, so they draw it from one seed."""
+
+    def pooled(self, wholes: Sequence[int | None]) -> int:
+        return int(torch.randint(2**62, (), device="cpu")) if wholes[0] is None else wholes[0]
 
 
 class BinaryToDecimal(nn.Module):

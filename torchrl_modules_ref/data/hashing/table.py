@@ -3,6 +3,7 @@
 import copy
 import itertools
 import struct
+import weakref
 from collections import OrderedDict
 from collections.abc import Hashable, MutableMapping, Sequence
 from typing import Any
@@ -12,36 +13,64 @@ import torch
 from torch import Tensor
 
 from torchrl_modules_ref._core.checks import check_choice, check_positive_int
+from torchrl_modules_ref._core.sharing.state import Shared
 from torchrl_modules_ref.data.hashing.encoding import decode, encode, kind_of
 
 FORMAT, VERSION = "hash table", 1
 
 
-class Table:
-    """Guards a user's dictionary against collisions and growth. A failed call changes nothing."""
+class Entries:
+    """Some of a table's values. They cross to another process as bytes, which pickle quickly."""
+
+    def __init__(self, items: Any = ()) -> None:
+        self.items: dict[Hashable, Any] = dict(items)
+
+    def __getstate__(self) -> tuple[list[Any]]:
+        return ([(key, encode(x, exact=True), kind_of(x)) for key, x in self.items.items()],)
+
+    def __setstate__(self, state: tuple[list[Any]]) -> None:
+        self.items = {key: decode(message, kind) for key, message, kind in state[0]}
+
+
+class Table(Shared):
+    """Guards a user's dictionary against collisions and growth. A failed call changes nothing.
+
+    Only a table that is read in its environment (``inverts``) is sent what other workers have added.
+    """
 
     def __init__(
-        self, items: MutableMapping[Hashable, Any], limit: int | None, when_full: str
+        self,
+        items: MutableMapping[Hashable, Any],
+        limit: int | None,
+        when_full: str,
+        inverts: bool = False,
     ) -> None:
         if not isinstance(items, MutableMapping):
             raise TypeError(f"repertoire must be a dict, such as {{}}, got {type(items).__name__}.")
         check_choice("when_full", when_full, ("raise", "evict"))
-        self.items, self.when_full = items, when_full
+        super().__init__(items)
+        self.when_full, self.is_read_by_workers = when_full, inverts
         self.limit = None if limit is None else check_positive_int("max_size", limit)
         # The order of use again, because a dict is slow to find its first key after deletions.
         self._ages: OrderedDict[Hashable, None] = OrderedDict()
+        # Each gets what is added, for as long as somebody keeps it as a mark.
+        self._journals: list[weakref.ref[Entries]] = []
 
-    def add(self, keys: Sequence[Hashable], values: Sequence[object]) -> None:
+    @property
+    def items(self) -> MutableMapping[Hashable, Any]:
+        return self.value
+
+    def add(self, keys: Sequence[Hashable], values: Sequence[object], copies: bool = True) -> None:
         items, evicts = self.items, self.limit is not None and self.when_full == "evict"
         seen: dict[Hashable, object] = {}
         for key, value in zip(keys, values, strict=True):
             if (known := seen.get(key)) is None:
                 if (known := items.get(key)) is None:
-                    known = value if type(value) is str else _snapshot(value)
+                    known = _snapshot(value) if copies and type(value) is not str else value
                     seen[key] = known
                     continue
                 seen[key] = known
-            if not (type(value) is type(known) is str and value == known):
+            if value is not known and not (type(value) is type(known) is str and value == known):
                 _check_same(key, known, value)
         if (
             self.limit
@@ -56,13 +85,47 @@ class Table:
             self._store_and_evict(keys, seen)
         else:
             items.update(seen)
+        for reference in self._journals:
+            if (journal := reference()) is not None:
+                journal.items.update(seen)
 
-    def replace(self, keys: Sequence[Hashable], values: Sequence[object]) -> None:
+    def load(self, keys: Sequence[Hashable], values: Sequence[object]) -> None:
+        """Replaces the contents with values that nobody will change."""
         checked = Table({}, self.limit, self.when_full)
-        checked.add(keys, values)
+        checked.add(keys, values, copies=False)
         self.items.clear()
         self.items.update(checked.items)
         self._ages = checked._ages
+        self._edition += 1
+
+    def whole(self) -> Entries:
+        return Entries(self.items)
+
+    def replace(self, whole: Entries) -> None:
+        self.load(list(whole.items), list(whole.items.values()))
+
+    def pooled(self, wholes: Sequence[Entries]) -> Entries:
+        union = Table({}, None, "raise")
+        union.merge(wholes)
+        return union.whole()
+
+    def mark(self) -> Entries:
+        journal = Entries()
+        self._journals = [*(x for x in self._journals if x() is not None), weakref.ref(journal)]
+        return journal
+
+    def hand_over(self, mark: Entries) -> Entries | None:
+        return Entries(mark.items) if mark.items else None
+
+    def news(self, mark: Entries) -> tuple[bool, Entries] | None:
+        return (False, Entries(mark.items)) if mark.items else None
+
+    def merge(self, additions: Sequence[Entries]) -> None:
+        keys = [key for part in additions for key in part.items]
+        self.add(keys, [x for part in additions for x in part.items.values()], copies=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_journals": []}
 
     def find(self, keys: Sequence[Hashable]) -> list[Any]:
         try:
@@ -71,7 +134,7 @@ class Table:
             evicted = " It may have been evicted." * (self.when_full == "evict")
             raise KeyError(
                 f"The digest {_shown(error.args[0])} is not among the {len(self.items)} in the "
-                f"table.{evicted} If workers made it, call update_repertoire(env) first."
+                f"table.{evicted} If another Hash made it, use that one or its clone()."
             ) from None
 
     def _store_and_evict(self, keys: Sequence[Hashable], seen: dict[Hashable, object]) -> None:

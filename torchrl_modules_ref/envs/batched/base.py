@@ -1,45 +1,50 @@
 """What the serial and the parallel batch share."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDictBase
+from torch import nn
 
 from torchrl_modules_ref._core.checks import check_positive_int
 from torchrl_modules_ref._core.compat.entries import entries, key_tree, stack, unbind
 from torchrl_modules_ref._core.keys import next_key
+from torchrl_modules_ref._core.sharing.pooling import Changes, Hub
 from torchrl_modules_ref.data.specs.base import Device
 from torchrl_modules_ref.data.specs.derived import stack_specs
 from torchrl_modules_ref.envs.base import EnvBase
 from torchrl_modules_ref.envs.batched.creator import EnvCreator
-from torchrl_modules_ref.envs.batched.member import Member
+from torchrl_modules_ref.envs.batched.member import repeaters
 from torchrl_modules_ref.envs.spec_access import INPUTS, OUTPUTS
 
 Factories = Callable[..., EnvBase] | Sequence[Callable[..., EnvBase]]
 FactoryKwargs = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
 
 
-def member_factories(count: int, functions: Any, kwargs: Any) -> list[Callable[[], Member]]:
+def creators_and_seeds(
+    count: int, functions: Any, kwargs: Any
+) -> tuple[list[EnvCreator], list[int]]:
     count = check_positive_int("num_workers", count)
     functions, kwargs = (x if isinstance(x, Sequence) else [x] * count for x in (functions, kwargs))
     for name, given in (("create_env_fn", functions), ("create_env_kwargs", kwargs)):
         if len(given) != count:
             raise ValueError(f"num_workers={count}, but {name} has {len(given)} entries.")
     seeds = torch.randint(2**62, (count,), device="cpu").tolist()
-    return [
-        partial(Member, EnvCreator(function, arguments), seed)
-        for function, arguments, seed in zip(functions, kwargs, seeds, strict=True)
-    ]
+    return list(map(EnvCreator, functions, kwargs)), seeds
 
 
 class BatchedEnv(EnvBase):
     """Environments stacked along a new first dimension. A subclass says how to reach them."""
 
-    def _adopt(self, count: int, device: Device | None) -> None:
-        """Takes the specs from the members, once they exist."""
-        self.num_workers = count
+    def _adopt(
+        self, seeds: list[int], held: Mapping[int, Any] | None, device: Device | None
+    ) -> None:
+        """Pools the members' shared state and takes their specs, once they exist."""
+        self.num_workers = len(seeds)
+        found = self._call_members("introduce", dict.fromkeys(range(len(seeds)), ())).values()
+        self._hub = Hub([copies for copies, _ in found], held)
+        self._reseed(repeaters([addresses for _, addresses in found]), seeds)
         members = self._ask_all("describe")
         specs = stack_specs([member["specs"] for member in members], 0)
         devices = {member["device"] for member in members}
@@ -58,9 +63,29 @@ class BatchedEnv(EnvBase):
         narrow = all(member["reads_only_inputs"] for member in members)
         self._sent = key_tree([*sent, "_step", *self.reset_keys]) if narrow else None
 
-    def _ask(self, method: str, arguments: dict[int, tuple[object, ...]]) -> dict[int, Any]:
+    def _reseed(self, members: list[int], seeds: list[int]) -> None:
+        """Copies of one simulator would all play the same episodes."""
+        self._ask("set_seed", {i: (seeds[i] % 2**32, False) for i in members})
+
+    def _call_members(
+        self, method: str, arguments: dict[int, tuple[object, ...]]
+    ) -> dict[int, Any]:
         """Calls a method of some members, each with its own arguments."""
         raise NotImplementedError
+
+    def _news(self, member: int) -> Changes:
+        """Returns what a member has yet to hear of the shared state."""
+        raise NotImplementedError
+
+    def _ask(self, method: str, arguments: dict[int, tuple[object, ...]]) -> dict[int, Any]:
+        """Like ``_call_members``, and keeps the members' shared state level."""
+        if not self._hub.is_needed:
+            return self._call_members(method, arguments)
+        self._hub.level()
+        requests: dict[int, Any] = {
+            i: (self._news(i), method, args) for i, args in arguments.items()
+        }
+        return self._hub.absorb(self._call_members("with_news", requests))
 
     def _exchange(self, method: str, arguments: dict[int, tuple[object, ...]]) -> dict[int, Any]:
         """Like ``_ask``, for ``step`` and ``reset``. The results last until the next call."""
@@ -70,11 +95,10 @@ class BatchedEnv(EnvBase):
         return list(self._ask(method, dict.fromkeys(range(self.num_workers), args)).values())
 
     def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
-        """Seeds each environment with the seed that the one before returns, and seeds torch."""
-        if seed is not None:
-            torch.manual_seed(seed)
+        """Seeds each environment with the seed that the one before returns, and the random actions."""
+        super().set_seed(seed, static_seed)
         for i in range(self.num_workers):
-            seed = self._ask("invoke", {i: ("set_seed", (seed, static_seed), {})})[i]
+            seed = self._ask("set_seed", {i: (seed, static_seed)})[i]
         return seed
 
     def __getattr__(self, name: str) -> Any:
@@ -88,7 +112,26 @@ class BatchedEnv(EnvBase):
             raise AttributeError(f"Neither {type(self).__name__} nor its members have {name!r}.")
         if "method" in kinds:
             return lambda *args, **kwargs: self._ask_all("invoke", name, args, kwargs)
-        return list(values)
+        return [
+            self._shown(i, *value) if kind == "module" else value
+            for i, (kind, value) in enumerate(zip(kinds, values, strict=True))
+        ]
+
+    def _shown(self, member: int, module: nn.Module, numbers: list[int | None]) -> nn.Module:
+        """Returns a member's module as the caller should get it."""
+        return module
+
+    def _load_members(self, state: dict[str, Any], prefix: str) -> dict[str, Any]:
+        """Loads all at once, so that states which differ are pooled. Returns each one's faults."""
+        prefixes = [f"{prefix}worker{i}." for i in range(self.num_workers)]
+        parts = [
+            {key.removeprefix(own): x for key, x in state.items() if key.startswith(own)}
+            for own in prefixes
+        ]
+        requests: dict[int, Any] = {
+            i: ("load_state_dict", (part, False), {}) for i, part in enumerate(parts)
+        }
+        return dict(zip(prefixes, self._ask("invoke", requests).values(), strict=True))
 
     def _action_masks(self) -> dict[NestedKey, NestedKey]:
         return self._masks

@@ -5,14 +5,14 @@ from typing import Any
 
 import cloudpickle
 
+from torchrl_modules_ref._core.sharing.closures import PACKING
 from torchrl_modules_ref.envs.base import EnvBase
 
 
 class EnvCreator:
     """Makes environments, and can be pickled even if its function is a lambda.
 
-    :class:`SerialEnv` and :class:`ParallelEnv` take lambdas as they are. Each environment is
-    independent: to share a normaliser, put it after the batch.
+    :class:`SerialEnv` and :class:`ParallelEnv` take lambdas as they are.
 
     Args:
         create_env_fn: Makes an environment.
@@ -54,8 +54,8 @@ class EnvCreator:
         """Returns a creator with some arguments changed."""
         return EnvCreator(self.create_env_fn, self.create_env_kwargs | kwargs)
 
-    def __getstate__(self) -> bytes:
-        return cloudpickle.dumps(vars(self))
+    def __getstate__(self) -> bytes | dict[str, Any]:
+        return vars(self) if PACKING.get() else cloudpickle.dumps(vars(self))
 
-    def __setstate__(self, state: bytes) -> None:
-        vars(self).update(cloudpickle.loads(state))
+    def __setstate__(self, state: bytes | dict[str, Any]) -> None:
+        vars(self).update(cloudpickle.loads(state) if isinstance(state, bytes) else state)

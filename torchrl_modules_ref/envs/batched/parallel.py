@@ -1,14 +1,16 @@
 """A batch of environments, each in its own process."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from tensordict import TensorDictBase
+from torch import nn
 
 from torchrl_modules_ref._core.checks import check_positive_int, check_timeout
 from torchrl_modules_ref._core.compat.entries import entries
 from torchrl_modules_ref._core.keys import key_path
+from torchrl_modules_ref._core.sharing.closures import Parcel, held_by, weights_in
+from torchrl_modules_ref._core.sharing.pooling import Changes
 from torchrl_modules_ref._core.workers import Workers
 from torchrl_modules_ref.data.specs.base import Device
 from torchrl_modules_ref.data.specs.composite import Composite
@@ -16,7 +18,7 @@ from torchrl_modules_ref.envs.batched.base import (
     BatchedEnv,
     Factories,
     FactoryKwargs,
-    member_factories,
+    creators_and_seeds,
 )
 from torchrl_modules_ref.envs.batched.member import Member
 from torchrl_modules_ref.envs.batched.shared import Mailboxes, Places
@@ -29,9 +31,11 @@ IN, OUT = ("in",), ("out",)
 class ParallelEnv(BatchedEnv):
     """Several environments as one, each in its own process, with tensors in shared memory.
 
-    It gives the same data as :class:`SerialEnv`, and pays off when a step takes more than a few
-    hundred microseconds. A worker that raises, dies or hangs gives an error with its traceback or
-    exit status. The workers end with :meth:`close`, with Ctrl-C during a call, and with this process.
+    It gives the same data as :class:`SerialEnv`, and its members share the same state. It pays off
+    when a step takes more than a few hundred microseconds.
+
+    A worker that raises, dies or hangs gives an error with its traceback or exit status.
+    The workers end with :meth:`close`, with Ctrl-C during a call, and with this process.
 
     Args:
         num_workers: The number of environments.
@@ -74,9 +78,10 @@ class ParallelEnv(BatchedEnv):
     ) -> None:
         super().__init__()
         check_timeout(timeout)
-        factories = member_factories(num_workers, create_env_fn, create_env_kwargs)
+        creators, seeds = creators_and_seeds(num_workers, create_env_fn, create_env_kwargs)
+        parcels = list(map(Parcel, creators, weights_in(creators)))
         self._workers = Workers(
-            [partial(_RemoteMember, factory, i) for i, factory in enumerate(factories)],
+            [partial(_RemoteMember, parcel, seeds[i], i) for i, parcel in enumerate(parcels)],
             start_method=mp_start_method,
             timeout=timeout,
             shutdown_timeout=shutdown_timeout,
@@ -84,11 +89,17 @@ class ParallelEnv(BatchedEnv):
             daemon=daemon,
         )
         try:
-            self._adopt(len(factories), device)
+            self._adopt(seeds, held_by(parcels), device)
             self._share_memory()
         except BaseException:
             self.close()
             raise
+
+    def train(self, mode: bool = True) -> Self:
+        """Sets the mode of the batch and of its members."""
+        if not self.is_closed:
+            self._ask_all("invoke", "train", (mode,), {})
+        return super().train(mode)
 
     def _close(self) -> None:
         self._workers.close()
@@ -130,7 +141,16 @@ class ParallelEnv(BatchedEnv):
         self._ask_all("step_in_place")
         return from_arrays({name: x.copy() for name, x in self._results.items()}, self._batch_size)
 
-    def _ask(self, method: str, arguments: dict[int, tuple[object, ...]]) -> dict[int, Any]:
+    def _news(self, member: int) -> Changes:
+        return self._hub.news(member)
+
+    def _shown(self, member: int, module: nn.Module, numbers: list[int | None]) -> nn.Module:
+        self._hub.adopt(member, module, numbers)
+        return module
+
+    def _call_members(
+        self, method: str, arguments: dict[int, tuple[object, ...]]
+    ) -> dict[int, Any]:
         try:
             return self._workers.call(method, arguments)
         finally:
@@ -154,27 +174,24 @@ class ParallelEnv(BatchedEnv):
         self, state: Any, prefix: str, metadata: Any, strict: bool, *faults: Any
     ) -> None:
         missing, unexpected, _ = faults
-        for i in range(self.num_workers):
-            own = f"{prefix}worker{i}."
-            part = {k.removeprefix(own): state.pop(k) for k in list(state) if k.startswith(own)}
-            result = self._ask("invoke", {i: ("load_state_dict", (part, False), {})})[i]
+        for own, result in self._load_members(state, prefix).items():
+            for key in [key for key in state if key.startswith(own)]:
+                del state[key]
             missing += [own + key for key in result.missing_keys]
             unexpected += [own + key for key in result.unexpected_keys]
         super()._load_from_state_dict(state, prefix, metadata, strict, *faults)
 
 
-class _RemoteMember:
+class _RemoteMember(Member):
     """A member in a worker, which gets its inputs and leaves its outputs in shared memory."""
 
-    def __init__(self, factory: Callable[[], Member], index: int) -> None:
-        self.member, self.index = factory(), index
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.member, name)
+    def __init__(self, parcel: Parcel, seed: int, index: int) -> None:
+        super().__init__(parcel.content, seed, parcel.address)
+        self.index, self.weights = index, parcel.weights
 
     def attach(self, places: Places, count: int, name: str) -> bool:
         """Opens the shared memory, and says whether ``step_in_place`` will work."""
-        self.mail, env = Mailboxes(places, count, name), self.member.env
+        self.mail, env = Mailboxes(places, count, name), self.env
         specs = [spec for part in INPUTS + OUTPUTS for spec in env._part(part).values()]
         if not (isinstance(env, ArrayEnv) and env._ours and env.device is None):
             return False
@@ -186,9 +203,9 @@ class _RemoteMember:
 
     def step_in_place(self) -> None:
         actions = {name: x.clone() for name, x in self.actions.items()}  # a simulator may keep them
-        for name, array in self.member.env._step_arrays(actions).items():
+        for name, array in self.env._step_arrays(actions).items():
             self.results[name][...] = array
 
     def by_mail(self, method: str, note: Any, *args: Any) -> Any:
         data = None if note is None else self.mail.read(self.index, note, IN, copy=True)
-        return self.mail.write(self.index, getattr(self.member, method)(data, *args), OUT)
+        return self.mail.write(self.index, getattr(self, method)(data, *args), OUT)

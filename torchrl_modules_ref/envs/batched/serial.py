@@ -8,14 +8,16 @@ import torch
 from tensordict import TensorDictBase
 
 from torchrl_modules_ref._core.compat.entries import entries
+from torchrl_modules_ref._core.sharing.pooling import Changes
 from torchrl_modules_ref.data.specs.base import Device
 from torchrl_modules_ref.envs.batched.base import (
     BatchedEnv,
     Factories,
     FactoryKwargs,
-    member_factories,
+    creators_and_seeds,
 )
-from torchrl_modules_ref.envs.batched.member import Member
+from torchrl_modules_ref.envs.batched.member import Member, repeaters, simulators
+from torchrl_modules_ref.envs.cloning import sharing_copy
 from torchrl_modules_ref.envs.simulators.arrays import ArrayEnv, from_arrays, stack_arrays
 
 
@@ -24,6 +26,9 @@ class SerialEnv(BatchedEnv):
 
     Each has its own state of torch's CPU generator, as it would in a :class:`ParallelEnv`, so the
     same seed gives the same data from both. An attribute of the environments gives a list.
+
+    Members share what their transforms learn: running statistics, projections and tables. They share
+    no simulator and no episode, even if the function returns one and the same environment.
 
     Args:
         num_workers: The number of environments.
@@ -52,18 +57,62 @@ class SerialEnv(BatchedEnv):
         device: Device | None = None,
     ) -> None:
         super().__init__()
-        factories = member_factories(num_workers, create_env_fn, create_env_kwargs)
+        creators, seeds = creators_and_seeds(num_workers, create_env_fn, create_env_kwargs)
         self._members: list[Member] = []
         self._random_states: list[torch.Tensor] = []
-        with contextlib.ExitStack() as on_failure, _keeping_random_state():
-            for factory in factories:
-                self._members.append(on_failure.enter_context(contextlib.closing(factory())))
-                self._random_states.append(torch.get_rng_state())
-            self._adopt(len(factories), device)
+        with contextlib.ExitStack() as on_failure:
+            sizes = []
+            for create, seed in zip(creators, seeds, strict=True):
+                with _keeping_random_state():
+                    member = on_failure.enter_context(contextlib.closing(Member(create, seed, id)))
+                    self._random_states.append(torch.get_rng_state())
+                self._members.append(member)
+                sizes.append(len(list(member.env.modules())))
+            copies = self._copy_shared_simulators(sizes)
+            self._adopt(seeds, None, device)
+            self._reseed(copies, seeds)
             on_failure.pop_all()
         for i, member in enumerate(self._members):
             setattr(self, f"worker{i}", member.env)
         self._all_arrays = all(isinstance(m.env, ArrayEnv) and m.env._ours for m in self._members)
+
+    def _copy_shared_simulators(self, sizes: list[int]) -> list[int]:
+        """Gives a copy to each member that has another's simulator. Returns all but the first."""
+        addresses: list[Any] = [list(map(id, simulators(member.env))) for member in self._members]
+        found = repeaters(addresses)
+        shared = {address for i in found for address in addresses[i]}
+        if sizes != [len(list(member.env.modules())) for member in self._members]:
+            raise ValueError(
+                "create_env_fn adds transforms to one and the same environment at each call. Make "
+                "the environment inside the function, or add them beforehand."
+            )
+        for member in (
+            x for x, own in zip(self._members, addresses, strict=True) if shared & {*own}
+        ):
+            try:
+                member.env = sharing_copy(member.env, as_member=True)
+            except Exception as error:
+                raise ValueError(
+                    f"create_env_fn gives each member the same simulator, and copying it raised "
+                    f"{error!r}. Make the simulator inside the function."
+                ) from error
+        return found
+
+    def _save_to_state_dict(self, *args: Any) -> None:
+        self._hub.level()
+        super()._save_to_state_dict(*args)
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
+        if (
+            self._hub.is_needed
+        ):  # torch goes on to load each member, which must find the pooled state
+            for own, member in zip(self._load_members(state, prefix), self._members, strict=True):
+                pooled = member.env.state_dict(prefix=own)
+                state.update({key: x for key, x in pooled.items() if key in state})
+        super()._load_from_state_dict(state, prefix, *args)
+
+    def _news(self, member: int) -> Changes:
+        return {}  # the hub has written to the member's copies
 
     def _close(self) -> None:
         for member in self._members:
@@ -83,7 +132,9 @@ class SerialEnv(BatchedEnv):
         ]
         return from_arrays(stack_arrays(arrays), self._batch_size)
 
-    def _ask(self, method: str, arguments: dict[int, tuple[object, ...]]) -> dict[int, Any]:
+    def _call_members(
+        self, method: str, arguments: dict[int, tuple[object, ...]]
+    ) -> dict[int, Any]:
         results, generator, states = {}, torch.default_generator, self._random_states
         with _keeping_random_state():
             for i, args in arguments.items():

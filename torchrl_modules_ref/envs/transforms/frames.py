@@ -73,6 +73,9 @@ class CatFrames(Transform):
         keys = {".".join(key_path(key)): key for key in self.in_keys}
         self._recent = {keys[name]: frames.clone() for name, frames in state.items()}
 
+    def _forget_episode(self) -> None:
+        self._recent = {}
+
     def _bind(self, inputs: Composite, outputs: Composite, masks: Masks) -> None:
         super()._bind(inputs, outputs, masks)
         if self.as_inverse:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torchrl_modules_ref._core.checks import check_choice
 from torchrl_modules_ref._core.compat.entries import from_objects
 from torchrl_modules_ref._core.keys import key_path
+from torchrl_modules_ref._core.sharing.state import Labels
 from torchrl_modules_ref.data import Composite, TensorSpec
 from torchrl_modules_ref.data.hashing import digests as hashing
 from torchrl_modules_ref.data.hashing.digests import Rows
@@ -46,6 +47,7 @@ class Hash(UnaryTransform):
         use_raw_nontensor: Whether a function gets objects in a ``NonTensorData``.
         repertoire: A dictionary, such as ``{}``, to fill with the value of each digest. It is
             saved in the state dict. Two different values with one digest raise a ``ValueError``.
+            Clones, the members of a batch and a collector's workers all fill it.
         output: ``"bytes"``; or as ``int64``, the big-endian ``"words"`` or the first ``"word"``.
         max_size: The most values that the table may hold.
         when_full: Whether to ``"raise"`` beyond that, or to ``"evict"`` the values that were hashed
@@ -105,7 +107,8 @@ class Hash(UnaryTransform):
             raise ValueError("max_size limits a table. Pass repertoire={} to keep one.")
         if when_full == "evict" and max_size is None:
             raise ValueError("when_full='evict' needs a max_size.")
-        self._table = Table({} if repertoire is None else repertoire, max_size, when_full)
+        items = {} if repertoire is None else repertoire
+        self._table = Table(items, max_size, when_full, inverts=bool(self.in_keys_inv))
         if isinstance(self.hash_fn, str):
             self._digests([])  # refuses an output that does not suit the algorithm
 
@@ -130,11 +133,11 @@ class Hash(UnaryTransform):
         """Adds the tables of the like transforms in an environment, those in its workers included.
 
         Args:
-            source: An environment, a transform, or the state dict of one. Tables that were made with
-                another algorithm, seed or output are passed over.
+            source: An environment, a collector, a transform, or the state dict of one. Tables that
+                were made with another algorithm, seed or output are passed over.
         """
         state = source if isinstance(source, Mapping) else source.state_dict()
-        tables = [unpack(x) for x in state.values() if is_packed(x) and x["recipe"] == self._recipe]
+        tables = [unpack(x) for x in _packed_in(state) if x["recipe"] == self._recipe]
         if not tables:
             raise ValueError(f"The source has no table that was made with {self._recipe}.")
         self._table.add(
@@ -165,7 +168,7 @@ class Hash(UnaryTransform):
                     f"The saved table was made with {state.get('recipe')}, and this Hash uses "
                     f"{self._recipe}. Give it the same hash_fn, seed and output."
                 )
-            self._table.replace(keys, values)
+            self._table.load(keys, values)
             self._records = True
 
     def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
@@ -173,6 +176,12 @@ class Hash(UnaryTransform):
             theirs = state.pop(f"{prefix}_repertoire")
             state[f"{prefix}_extra_state"] = None if theirs is None else pack(theirs, self._recipe)
         super()._load_from_state_dict(state, prefix, *args)
+
+    def _shared_state(self) -> Labels:
+        # Members with different functions may well give two values one digest.
+        function = getattr(self.hash_fn, "__qualname__", type(self.hash_fn).__qualname__)
+        label = (self._recipe, function, *self.out_keys, *self.out_keys_inv)
+        return {"_table": label} if self._records else {}
 
     @property
     def _recipe(self) -> str:
@@ -239,6 +248,13 @@ class Hash(UnaryTransform):
             return digests.reshape((*batch, *digests.shape[1:]))
 
         return result_spec(self, target, trial, [specs[source]])
+
+
+def _packed_in(state: Any) -> list[Any]:
+    if is_packed(state):
+        return [state]
+    parts = state.values() if isinstance(state, Mapping) else state if type(state) is list else ()
+    return [table for part in parts for table in _packed_in(part)]
 
 
 def _resolved(hash_fn: Any) -> Any:

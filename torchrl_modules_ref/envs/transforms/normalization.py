@@ -1,5 +1,6 @@
 """Normalisation with fixed statistics, and with running ones."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -10,11 +11,18 @@ from torch import Tensor
 from torchrl_modules_ref._core.checks import check_positive_int, check_unit_interval
 from torchrl_modules_ref._core.compat.entries import rows_of
 from torchrl_modules_ref._core.keys import key_path
+from torchrl_modules_ref._core.sharing.state import Labels
 from torchrl_modules_ref.data import Composite, TensorSpec, Unbounded
 from torchrl_modules_ref.data.specs.derived import spec_through
 from torchrl_modules_ref.envs.compose import Compose
 from torchrl_modules_ref.envs.transform import KeyList, Masks, Transform, paired
 from torchrl_modules_ref.envs.transforms.elementwise import affine, as_floats
+from torchrl_modules_ref.envs.transforms.pooled_statistics import (
+    FixedStatistics,
+    Frozen,
+    Moments,
+    RunningSums,
+)
 
 MOMENTS = ("sum", "ssq", "count")
 
@@ -23,11 +31,22 @@ def _unbounded_floats(spec: TensorSpec) -> TensorSpec:
     return Unbounded(spec.shape, spec.device, spec.dtype if spec.dtype.is_floating_point else None)
 
 
+def _check_not_read_back(norm: Transform, inputs: Composite) -> None:
+    for key in norm.out_keys:
+        if key in inputs["full_state_spec"] and key not in norm.in_keys_inv:
+            raise ValueError(
+                f"{type(norm).__name__} would overwrite {key!r}, which the next step goes on from. "
+                "Pass out_keys, to write the result under another name."
+            )
+
+
 class ObservationNorm(Transform):
     r"""Scales and shifts observations by fixed amounts, which :meth:`init_stats` can measure.
 
     .. math:: x' = x \cdot \text{scale} + \text{loc}, \quad \text{or} \quad
         x' = (x - \text{loc}) / \text{scale}
+
+    What the members of a batch, or a collector's workers, have each measured is pooled.
 
     Args:
         loc: The shift. ``None`` leaves it to :meth:`init_stats` or to a state dict.
@@ -73,6 +92,7 @@ class ObservationNorm(Transform):
             self.register_buffer(name, as_floats([] if value is None else value))
         if (self.scale == 0).any():
             raise ValueError("scale must not be 0. Clamp it to a small positive number.")
+        self._statistics, self._measured = FixedStatistics(self), False
 
     @property
     def initialized(self) -> bool:
@@ -122,7 +142,17 @@ class ObservationNorm(Transform):
             raise ValueError("The observations are not all finite, so they have no statistics.")
         std = std.clamp(min=self.eps)
         self.loc, self.scale = (mean, std) if self.standard_normal else (-mean / std, 1 / std)
+        self._measured = True
         self.empty_cache()
+
+    def _shared_state(self) -> Labels:
+        is_given = self.initialized and not self._measured
+        label = (*self.in_keys, *self.in_keys_inv, bool(self.standard_normal), self.loc.shape)
+        return {"_statistics": None if is_given else label}
+
+    def _bind(self, inputs: Composite, outputs: Composite, masks: Masks) -> None:
+        super()._bind(inputs, outputs, masks)
+        _check_not_read_back(self, inputs)
 
     def _apply_transform(self, value: Tensor) -> Tensor:
         return self._affine(value, self.standard_normal)
@@ -155,11 +185,12 @@ class ObservationNorm(Transform):
             if (saved := state.get(prefix + name)) is not None:
                 setattr(self, name, torch.empty_like(saved, device=self.standard_normal.device))
         super()._load_from_state_dict(state, prefix, *args)
+        self._measured = False
         self.empty_cache()
 
 
 class VecNorm(Transform):
-    r"""Standardises entries by running statistics, which each call updates until :meth:`freeze`.
+    r"""Standardises entries by running statistics, which each call in training updates.
 
     A call multiplies the sums :math:`S_k = \sum x^k` by ``decay``, and adds its batch to them.
 
@@ -168,7 +199,11 @@ class VecNorm(Transform):
         \mu = S_1 / S_0, \qquad x' = (x - \mu) \big/ \sqrt{\max(S_2 / S_0 - \mu^2, \varepsilon)}
 
     A reward is only scaled (:math:`\mu = 0`), because a shift would change what surviving is worth.
-    The sums are float64. To normalise a batch of environments as one, put this after the batch.
+    The statistics rest after :meth:`freeze`, and while the environment is in evaluation mode. When
+    it is called as a module, its own mode counts.
+
+    The sums are float64. Clones share them. The members of a batch pool them after each step, and a
+    collector's workers after each batch.
 
     Args:
         in_keys: The entries. Defaults to ``["observation", "reward"]``.
@@ -207,10 +242,28 @@ class VecNorm(Transform):
             raise ValueError(f"eps must be positive, got {eps}.")
         if shapes is not None and len(shapes) != len(self.in_keys):
             raise ValueError(f"shapes needs one entry for each of {self.in_keys}.")
-        self.decay, self.eps, self.frozen = decay, eps, False
+        self.eps, self._sums, self._frozen = eps, RunningSums(decay), Frozen(False)
         self.shapes = dict(zip(self.in_keys, shapes or (), strict=False))
-        self._sums: dict[NestedKey, tuple[Tensor, ...]] = {}
         self._rewards: set[NestedKey] = set()  # those that the environment has under other names
+        self._entry_shapes: tuple[torch.Size, ...] = ()
+
+    @property
+    def decay(self) -> float:
+        """The share of the sums that each call keeps."""
+        return self._sums.decay
+
+    @decay.setter
+    def decay(self, decay: float) -> None:
+        self._sums.decay = decay
+
+    @property
+    def frozen(self) -> bool:
+        """Whether :meth:`freeze` holds."""
+        return self._frozen.value
+
+    @frozen.setter
+    def frozen(self, frozen: bool) -> None:
+        self._frozen.replace(frozen)
 
     def freeze(self) -> Self:
         """Stops updating the statistics, as for evaluation."""
@@ -224,28 +277,22 @@ class VecNorm(Transform):
 
     def frozen_copy(self) -> Self:
         """Returns a frozen copy, with the statistics as they are now."""
-        return self.clone().freeze()
+        return copy.deepcopy(self).freeze()
 
     @property
     def loc(self) -> TensorDictBase:
         """The mean of each entry, and 0 for a reward."""
-        return TensorDict(
-            {key: self._statistics(key, self._sums[key])[0].float() for key in self._sums}
-        )
+        return TensorDict({key: self._statistics(key)[0].float() for key in self._sums.value})
 
     @property
     def scale(self) -> TensorDictBase:
         """The standard deviation of each entry, and the root mean square of a reward."""
-        return TensorDict(
-            {key: self._statistics(key, self._sums[key])[1].float() for key in self._sums}
-        )
+        return TensorDict({key: self._statistics(key)[1].float() for key in self._sums.value})
 
     def to_observation_norm(self) -> Transform:
         """Returns fixed transforms that do what this one does now."""
         norms = [
-            ObservationNorm(
-                *self._statistics(key, self._known(key)), [key], [out], standard_normal=True
-            )
+            ObservationNorm(*self._statistics(key), [key], [out], standard_normal=True)
             for key, out in zip(self.in_keys, self.out_keys, strict=True)
         ]
         return norms[0] if len(norms) == 1 else Compose(*norms)
@@ -253,9 +300,9 @@ class VecNorm(Transform):
     def get_extra_state(self) -> dict[str, Tensor]:
         """Returns the sums, for the state dict."""
         return {
-            f"{'.'.join(key_path(key))}_{moment}": value
-            for key, sums in self._sums.items()
-            for moment, value in zip(MOMENTS, sums, strict=True)
+            f"{'.'.join(key_path(key))}_{moment}": value.clone()
+            for key, ((total, squares, count), _) in self._sums.value.items()
+            for moment, value in zip(MOMENTS, (total, squares, count.flatten()[:1]), strict=True)
         }
 
     def set_extra_state(self, state: dict[str, Tensor]) -> None:
@@ -263,27 +310,36 @@ class VecNorm(Transform):
         names = {key: [f"{'.'.join(key_path(key))}_{m}" for m in MOMENTS] for key in self.in_keys}
         if unknown := set(state).difference(*names.values()):
             raise KeyError(f"The state has {sorted(unknown)}, but in_keys are {self.in_keys}.")
-        self._sums = {
-            key: tuple(state[name].to(torch.float64, copy=True) for name in these)
-            for key, these in names.items()
-            if these[0] in state
-        }
+        self._sums.replace(
+            {
+                key: _moments(state[total], state[squares], state[count].item(), calls=0)
+                for key, (total, squares, count) in names.items()
+                if total in state
+            }
+        )
+
+    def _shared_state(self) -> Labels:
+        label = (*self.in_keys, *self._entry_shapes, str(self.shapes), self.decay)
+        # Statistics that are frozen from the start were chosen for this member.
+        return dict.fromkeys(("_sums", "_frozen"), None if self.frozen else label)
 
     def _bind(self, inputs: Composite, outputs: Composite, masks: Masks) -> None:
         super()._bind(inputs, outputs, masks)
-        self._specs_at(outputs, self.in_keys)
+        _check_not_read_back(self, inputs)
+        self._entry_shapes = tuple(
+            spec.shape[outputs.ndim :] for spec in self._specs_at(outputs, self.in_keys)
+        )
         self._rewards = {key for key in self.in_keys if key in outputs["full_reward_spec"]}
 
     def _transform_spec(self, spec: TensorSpec) -> TensorSpec:
         return _unbounded_floats(spec)
 
     def _call(self, tensordict: TensorDictBase) -> TensorDictBase:
-        return self._normalised(tensordict, dict.fromkeys(self.in_keys))
+        return self._normalised(tensordict, dict.fromkeys(self.in_keys), self.training)
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
-        return self._normalised(
-            next_tensordict, dict.fromkeys(self.in_keys, tensordict.get("_step", None))
-        )
+        masks = dict.fromkeys(self.in_keys, tensordict.get("_step", None))
+        return self._normalised(next_tensordict, masks, self._env_is_training())
 
     def _reset(
         self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase
@@ -291,55 +347,52 @@ class VecNorm(Transform):
         masks = {
             key: self._reset_mask(tensordict, key) for key, _ in self._present(tensordict_reset)
         }
-        return self._normalised(tensordict_reset, masks)
+        return self._normalised(tensordict_reset, masks, self._env_is_training())
+
+    def _env_is_training(self) -> bool:
+        env = self._env()
+        return bool(self.training if env is None else env.training)
 
     def _normalised(
-        self, tensordict: TensorDictBase, masks: dict[NestedKey, Tensor | None]
+        self, tensordict: TensorDictBase, masks: dict[NestedKey, Tensor | None], training: bool
     ) -> TensorDictBase:
         """Normalises the entries in ``masks``. Only the rows where a mask holds are counted."""
-        sums, results = dict(self._sums), {}
+        learns, updated, results = training and not self.frozen, {}, {}
         for key, out_key in zip(self.in_keys, self.out_keys, strict=True):
             if key in masks:
                 value = self._get(tensordict, key)
                 dims = value.ndim - len(self.shapes[key]) if key in self.shapes else tensordict.ndim
-                sums[key] = (
-                    self._known(key) if self.frozen else self._added(key, value, dims, masks[key])
-                )
-                mean, std = (x.to(value.device) for x in self._statistics(key, sums[key]))
+                if learns:
+                    updated[key] = self._sums.plus(key, _measured(key, value, dims, masks[key]))
+                mean, std = (x.to(value.device) for x in self._statistics(key, updated.get(key)))
                 dtype = value.dtype if value.is_floating_point() else torch.get_default_dtype()
                 results[out_key] = ((value - mean) / std).to(dtype)
-        self._sums.update(sums)
+        if updated:
+            self._sums.value = self._sums.value | updated
         return tensordict.update(results)
 
-    def _added(
-        self, key: NestedKey, value: Tensor, dims: int, mask: Tensor | None
-    ) -> tuple[Tensor, ...]:
-        rows = value.detach().double()
-        if mask is not None:
-            rows = rows[rows_of(mask, torch.empty(rows.shape[:dims], device="meta"))]
-        rows = rows.reshape(-1, *value.shape[dims:])
-        if rows.is_cpu and not rows.isfinite().all():
-            raise ValueError(f"{key!r} is not finite, and would spoil the statistics for good.")
-        new = (rows.sum(0), rows.square().sum(0), rows.new_full((1,), len(rows)))
-        old = self._sums.get(key)
-        if old is None:
-            return new
-        if old[0].shape != new[0].shape:
-            raise ValueError(
-                f"{key!r} has shape {list(new[0].shape)} after its batch dimensions, but its "
-                f"statistics have {list(old[0].shape)}. Check the tensordict's batch_size."
-            )
-        return tuple(self.decay * a.to(b.device) + b for a, b in zip(old, new, strict=True))
-
-    def _known(self, key: NestedKey) -> tuple[Tensor, ...]:
-        if key not in self._sums:
+    def _statistics(self, key: NestedKey, moments: Moments | None = None) -> tuple[Tensor, Tensor]:
+        if (moments := moments or self._sums.value.get(key)) is None:
             raise RuntimeError(
-                f"VecNorm has no statistics of {key!r}. Run it unfrozen, or load some."
+                f"VecNorm has no statistics of {key!r}. Load some, or first run it unfrozen and in "
+                "training mode. For evaluation, use the clone() of the one that trains."
             )
-        return self._sums[key]
-
-    def _statistics(self, key: NestedKey, sums: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
-        total, squares, count = sums
+        total, squares, count = moments.sums
         is_reward = key in self._rewards or key_path(key)[-1] == "reward"
-        mean = torch.zeros_like(total) if is_reward else total / count[0]
-        return mean, (squares / count[0] - mean.square()).clamp(min=self.eps).sqrt()
+        mean = torch.zeros_like(total) if is_reward else total / count
+        return mean, (squares / count - mean.square()).clamp(min=self.eps).sqrt()
+
+
+def _measured(key: NestedKey, value: Tensor, dims: int, mask: Tensor | None) -> Moments:
+    rows = value.detach().double()
+    if mask is not None:
+        rows = rows[rows_of(mask, torch.empty(rows.shape[:dims], device="meta"))]
+    rows = rows.reshape(-1, *value.shape[dims:])
+    if rows.is_cpu and not rows.isfinite().all():
+        raise ValueError(f"{key!r} is not finite, and would spoil the statistics for good.")
+    return _moments(rows.sum(0), rows.square().sum(0), len(rows), calls=1)
+
+
+def _moments(total: Tensor, squares: Tensor, count: float, calls: int) -> Moments:
+    total = total.double()
+    return Moments(torch.stack([total, squares.double(), torch.full_like(total, count)]), calls)

@@ -1,0 +1,1 @@
+"""What the copies of a module share, in this process and across others."""
