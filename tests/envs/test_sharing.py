@@ -194,6 +194,20 @@ def test_a_network_in_the_members_follows_its_training(batch):
         network[1].running_mean.add_(1)
 
 
+def test_what_a_workers_function_does_to_its_copy_of_a_network_stands():
+    layer = nn.Linear(2, 1)
+
+    def make(value):
+        nn.init.zeros_(layer.weight), nn.init.constant_(layer.bias, value)
+        return Ticker().append_transform(E.UnaryTransform("observation", "z", fn=layer))
+
+    env = forked(2, make, create_env_kwargs=[{"value": 3}, {"value": 4}])
+    first = env.reset()
+    env.close()
+    assert first["z"].flatten().tolist() == [3, 4]
+    assert layer.bias.abs() < 1
+
+
 def test_members_that_are_given_one_environment_each_play_their_own(batch):
     original = E.GymEnv("CartPole-v1").append_transform(E.CatFrames(2, -1, ["observation"]))
     original.set_seed(0)

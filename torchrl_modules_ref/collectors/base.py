@@ -215,9 +215,7 @@ class BaseCollector:
             }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Restores a state. An environment with a simulator of its own starts new episodes, from a
-        seed that the state fixes.
-        """
+        """Restores a state. A simulator starts new episodes, from a seed that the state fixes."""
         check_format(state_dict, FORMAT, VERSION)
         if (count := len(state_dict["workers"])) != self._runners.size:
             raise ValueError(f"The state is of {count} workers, not of {self._runners.size}.")

@@ -120,7 +120,8 @@ class Runner:
     def set_seed(self, seed: int, static_seed: bool) -> int | None:
         self._next = self._resumed = None
         self._seed_policy(seed)
-        return self.env.set_seed(seed, static_seed)
+        with torch.random.fork_rng(devices=[]):
+            return self.env.set_seed(seed, static_seed)
 
     def reset(self) -> None:
         self._next = None

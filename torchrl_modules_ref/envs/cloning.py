@@ -9,7 +9,11 @@ from typing import Any, TypeVar
 from torch import nn
 
 from torchrl_modules_ref._core.compat.modules import buffer_slots, parameter_slots
-from torchrl_modules_ref._core.sharing.state import Shared, takes_part_in_episodes
+from torchrl_modules_ref._core.sharing.state import (
+    Shared,
+    may_hold_an_episode,
+    takes_part_in_episodes,
+)
 
 Copied = TypeVar("Copied", bound=nn.Module)
 
@@ -21,8 +25,7 @@ def sharing_copy(original: Copied, as_member: bool) -> Copied:
         attributes = list(vars(module).values())
         kept += [x for x in attributes if isinstance(x, Shared) and (as_member or x.in_clones)]
         kept += [*parameter_slots(module).values(), *_networks_in(attributes)]
-        owner: Any = module
-        if hasattr(type(module), "_sees_resets") and not owner._sees_resets():
+        if not may_hold_an_episode(module):
             kept.append(buffer_slots(module))  # the table, so that an assignment reaches both
     return copy.deepcopy(original, {id(x): x for x in kept})
 

@@ -226,12 +226,11 @@ class Transform(TensorDictModuleBase):
         return self._reset(fresh.empty() if tensordict is None else tensordict, fresh)
 
     def _sees_resets(self) -> bool:
-        """Whether it is told of resets, so that its buffers may hold the state of an episode."""
         hooks = ("_reset", "_reset_around")
         return any(getattr(type(self), name) is not getattr(Transform, name) for name in hooks)
 
     def _forget_episode(self) -> None:
-        pass
+        """Drops what a clone must not have of the running episode."""
 
     def _copy(self, as_member: bool) -> Self:
         result = sharing_copy(self, as_member)

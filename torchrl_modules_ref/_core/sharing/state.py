@@ -86,12 +86,16 @@ class SharedBuffers(Shared):
 
 
 class SharedWeights(Shared):
-    """The tensors of a layer that a worker's function closes over. They only go to the worker."""
+    """The tensors of a layer that a worker's function closes over.
+
+    They only go to the worker, and only once they have changed here, so that what the function has
+    done to its copy stands.
+    """
 
     def __init__(self, layer: nn.Module) -> None:
-        has_own = takes_part_in_episodes(layer) or hasattr(type(layer), "_shared_state")
+        has_own = may_hold_an_episode(layer) or hasattr(type(layer), "_shared_state")
         super().__init__([parameter_slots(layer), {} if has_own else buffer_slots(layer)])
-        self._is_home, self._seen = True, dict[str, Tensor]()
+        self._is_home, self._seen = True, {name: x.clone() for name, x in self.tensors().items()}
 
     def tensors(self) -> dict[str, Tensor]:
         found = {name: x for slots in self.value for name, x in slots.items() if x is not None}
@@ -104,7 +108,8 @@ class SharedWeights(Shared):
         return self._edition
 
     def whole(self) -> dict[str, Tensor]:
-        return {name: x.to("cpu", copy=True) for name, x in self.tensors().items()}
+        changed = self.tensors() if self._edition else {}
+        return {name: x.to("cpu", copy=True) for name, x in changed.items()}
 
     def replace(self, whole: dict[str, Tensor]) -> None:
         for name, x in () if self._is_home else self.tensors().items():
@@ -118,6 +123,12 @@ class SharedWeights(Shared):
 def takes_part_in_episodes(module: nn.Module) -> bool:
     """Whether it is an environment or a transform, whose classes depend on this module."""
     return hasattr(type(module), "_reset") and hasattr(type(module), "_step")
+
+
+def may_hold_an_episode(module: Any) -> bool:
+    """Whether it is told of resets, so that its buffers may be the state of an episode."""
+    is_transform = hasattr(type(module), "_sees_resets")
+    return module._sees_resets() if is_transform else takes_part_in_episodes(module)
 
 
 def same_values(a: Tensor, b: Tensor) -> bool:
