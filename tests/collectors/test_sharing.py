@@ -10,6 +10,7 @@ from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 
 from tests.collectors.toys import Constant, Walk
+from tests.fake_cuda import fake_cuda
 from torchrl_modules_ref import envs as E
 from torchrl_modules_ref.collectors import Collector, MultiAsyncCollector, MultiSyncCollector
 from torchrl_modules_ref.data import RandomProjectionHash
@@ -53,6 +54,15 @@ def test_a_factory_that_returns_the_live_policy_is_followed():
             assert action(collector) == policy.weight
             policy.weight.data.add_(1)
             assert action(collector) == policy.weight
+
+
+def test_a_copy_on_another_device_follows_too():
+    policy = Constant(1.0)
+    with fake_cuda():
+        collector = Collector(Walk, policy, frames_per_batch=1, policy_device="cuda:0")
+        policy.weight.data.fill_(2)
+        assert (action(collector), collector.policy.weight.is_cuda) == (2, True)
+    assert collector.policy is not policy
 
 
 def test_workers_follow_buffers_and_modes():

@@ -50,6 +50,8 @@ class BaseCollector:
 
     _runners: Runners
     _updates_itself = False
+    _watcher: weights.Watcher | None = None  # if copies act for the policy
+    _follows = True
     _pickles = True  # whether the copies of the policy have copies of what it closes over, too
     policy: PolicyLike | None
 
@@ -131,12 +133,8 @@ class BaseCollector:
         )
         self._open(recipe, storing_device)
         try:
-            source = self._source
-            has_copies = source is not None and not self._acts_with(source)
-            self._watcher, self._follows = (
-                weights.Watcher(source, self._pickles) if has_copies else None,
-                True,
-            )
+            if (source := self._source) is not None and not self._acts_with(source):
+                self._watcher = weights.Watcher(source, self._pickles)
             self._round_batch_size()
         except BaseException:
             self._runners.close()

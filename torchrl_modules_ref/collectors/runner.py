@@ -250,7 +250,7 @@ class Runner:
 
 
 def _torch_checksum() -> int:
-    return zlib.crc32(torch.get_rng_state().numpy())
+    return zlib.crc32(torch.get_rng_state().numpy().tobytes())
 
 
 def _copied(tensordict: TensorDictBase) -> TensorDictBase:

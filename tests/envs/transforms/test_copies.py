@@ -88,7 +88,7 @@ def test_statistics_rest_while_the_environment_is_in_evaluation_mode():
     env = Ticker().append_transform(norm := E.VecNorm(["wide"], decay=1))
     assert (env.training, norm.training) == (True, False)
     first = env.reset()
-    norm(first)  # as a module, it is in evaluation mode
+    norm.clone()(first)  # outside an environment its own mode counts
     assert count(norm) == 1
     play(env.eval())
     play(E.TransformedEnv(env, E.InitTracker()))
@@ -110,7 +110,8 @@ def test_a_transform_is_copied_without_its_environment(copied):
     env.base_env.lock = threading.Lock()  # which neither way can copy
     links = copied(env.transform)
     assert (links.container, links[1].container, links[1].parent) == (None, links, None)
-    close(copied(norm)(first.clone())["observation"], norm(first.clone())["observation"])
+    expected = (first["observation"] - norm.loc["observation"]) / norm.scale["observation"]
+    close(copied(norm)(first)["observation"], expected, atol=1e-4, rtol=1e-4)
     copy.copy(env.transform)
     assert norm.container is env.transform
 

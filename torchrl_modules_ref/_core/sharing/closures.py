@@ -35,7 +35,7 @@ class Parcel:
         vars(self).update(pickle.loads(state))
 
 
-class _OnePickle(cloudpickle.Pickler):  # type: ignore[misc]
+class _OnePickle(cloudpickle.Pickler):
     """A ``TensorDictModule`` would pickle its function apart, with another copy of all that it uses."""
 
     def reducer_override(self, x: Any) -> Any:

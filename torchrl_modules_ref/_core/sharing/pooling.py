@@ -111,7 +111,7 @@ class Hub:
 
     def absorb(self, answers: Mapping[int, tuple[Any, Changes]]) -> dict[int, Any]:
         """Merges what some members have changed, and returns the results of their calls."""
-        wholes, additions = collections.defaultdict(list), collections.defaultdict(list)
+        wholes, additions = (collections.defaultdict[_Home, list[Any]](list) for _ in range(2))
         for member, (_, changes) in answers.items():
             for number, (is_whole, content) in changes.items():
                 if (feed := self._feeds[member].get(number)) is not None:

@@ -141,7 +141,7 @@ class Hash(UnaryTransform):
         if not tables:
             raise ValueError(f"The source has no table that was made with {self._recipe}.")
         self._table.add(
-            *([x for part in parts for x in part] for parts in zip(*tables, strict=True))
+            [k for keys, _ in tables for k in keys], [x for _, xs in tables for x in xs]
         )
         self._records = True
 

@@ -199,8 +199,8 @@ class VecNorm(Transform):
         \mu = S_1 / S_0, \qquad x' = (x - \mu) \big/ \sqrt{\max(S_2 / S_0 - \mu^2, \varepsilon)}
 
     A reward is only scaled (:math:`\mu = 0`), because a shift would change what surviving is worth.
-    The statistics rest after :meth:`freeze`, and while the environment is in evaluation mode. When
-    it is called as a module, its own mode counts.
+    The statistics rest after :meth:`freeze`, and while the environment is in evaluation mode. Outside
+    an environment, the transform's own mode counts.
 
     The sums are float64. Clones share them. The members of a batch pool them after each step, and a
     collector's workers after each batch.
@@ -335,11 +335,11 @@ class VecNorm(Transform):
         return _unbounded_floats(spec)
 
     def _call(self, tensordict: TensorDictBase) -> TensorDictBase:
-        return self._normalised(tensordict, dict.fromkeys(self.in_keys), self.training)
+        return self._normalised(tensordict, dict.fromkeys(self.in_keys))
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
         masks = dict.fromkeys(self.in_keys, tensordict.get("_step", None))
-        return self._normalised(next_tensordict, masks, self._env_is_training())
+        return self._normalised(next_tensordict, masks)
 
     def _reset(
         self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase
@@ -347,17 +347,14 @@ class VecNorm(Transform):
         masks = {
             key: self._reset_mask(tensordict, key) for key, _ in self._present(tensordict_reset)
         }
-        return self._normalised(tensordict_reset, masks, self._env_is_training())
-
-    def _env_is_training(self) -> bool:
-        env = self._env()
-        return bool(self.training if env is None else env.training)
+        return self._normalised(tensordict_reset, masks)
 
     def _normalised(
-        self, tensordict: TensorDictBase, masks: dict[NestedKey, Tensor | None], training: bool
+        self, tensordict: TensorDictBase, masks: dict[NestedKey, Tensor | None]
     ) -> TensorDictBase:
         """Normalises the entries in ``masks``. Only the rows where a mask holds are counted."""
-        learns, updated, results = training and not self.frozen, {}, {}
+        env, updated, results = self._env(), {}, {}
+        learns = (self if env is None else env).training and not self.frozen
         for key, out_key in zip(self.in_keys, self.out_keys, strict=True):
             if key in masks:
                 value = self._get(tensordict, key)
