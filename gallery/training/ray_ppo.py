@@ -82,7 +82,6 @@ with collector:
             (terms["loss_objective"] + terms["loss_critic"]).backward()
             optimizer.step()
             optimizer.zero_grad()
-        collector.update_policy_weights_()
 
         returns = steps["next", "episode_reward"][steps["next", "done"]]
         if len(returns):

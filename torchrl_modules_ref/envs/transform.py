@@ -178,7 +178,16 @@ class Transform(TensorDictModuleBase):
             return tensordict_reset
         if type(self)._call is Transform._call:
             return self._map(self._apply_transform, tensordict_reset, *zip(*pairs, strict=True))
-        return self._call(tensordict_reset) if len(pairs) == len(self.in_keys) else tensordict_reset
+        absent = [key for key in self.in_keys if tensordict_reset.get(key, None) is None]
+        if not absent:
+            return self._call(tensordict_reset)
+        if self.parent is None or not all(key in self.parent.full_reward_spec for key in absent):
+            return tensordict_reset
+        # It changes a reward and more in one call. The first observation must be like the others.
+        rewards, extra = self.parent.full_reward_spec, tensordict_reset.ndim - self._batch_dims
+        zeros = rewards.select(*absent).zero(tensordict_reset.shape[:extra])
+        result = self._call(tensordict_reset.update(zeros))
+        return result.exclude(*self._env().full_reward_spec.keys(True, True), *absent)
 
     # What the environment calls.
 

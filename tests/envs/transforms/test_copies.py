@@ -116,17 +116,6 @@ def test_a_transform_is_copied_without_its_environment(copied):
     assert norm.container is env.transform
 
 
-@pytest.mark.parametrize("make", [E.VecNorm, functools.partial(E.ObservationNorm, 0.0, 2.0)])
-def test_a_normaliser_may_not_overwrite_what_a_step_goes_on_from(make):
-    for key, env in (
-        ("th", E.PendulumEnv()),
-        ("episode_reward", Ticker().append_transform(E.RewardSum())),
-    ):
-        with pytest.raises(ValueError, match=f"overwrite '{key}'.* out_keys"):
-            E.TransformedEnv(env, make([key])).reset()
-        assert len(E.TransformedEnv(env, make([key], ["z"])).rollout(2)["z"]) == 2
-
-
 def test_an_inverse_may_lead_back_to_an_observation():
     def make():
         return Ticker().append_transform(E.Hash("wide", "code", "wide", "code"))

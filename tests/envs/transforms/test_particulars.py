@@ -293,6 +293,8 @@ def test_golden_state_dict_loads():
     "make",
     [
         lambda **keys: E.ObservationNorm(0.0, 2.0, in_keys=["th"], **keys),
+        lambda **keys: E.VecNorm(["th"], **keys),
+        lambda **keys: E.VecNorm(["episode_reward"], **keys),
         lambda **keys: E.ClipTransform(["step_count"], high=2, **keys),
         lambda **keys: E.RewardScaling(0, 2, ["episode_reward"], **keys),
     ],
@@ -323,3 +325,16 @@ def test_images_whose_channels_are_on_the_other_side(transform, shape, message):
 def test_a_transform_without_keys_would_do_nothing(make):
     with pytest.raises(ValueError, match="Pass in_keys or in_keys_inv"):
         make()
+
+
+def test_one_call_that_changes_observation_and_reward_changes_the_first_observation_too():
+    class Tenfold(E.Transform):
+        def _call(self, tensordict):
+            return tensordict.update({key: 10 * tensordict[key] for key in self.in_keys})
+
+    plain, scaled = (E.GymEnv("CartPole-v1") for _ in range(2))
+    scaled = scaled.append_transform(Tenfold(["observation", "reward"]))
+    plain.set_seed(0), scaled.set_seed(0)
+    first = scaled.reset()
+    assert_same(first, plain.reset().apply(lambda x: 10 * x if x.is_floating_point() else x))
+    assert scaled.rand_step(first)["next", "reward"] == 10

@@ -31,15 +31,6 @@ def _unbounded_floats(spec: TensorSpec) -> TensorSpec:
     return Unbounded(spec.shape, spec.device, spec.dtype if spec.dtype.is_floating_point else None)
 
 
-def _check_not_read_back(norm: Transform, inputs: Composite) -> None:
-    for key in norm.out_keys:
-        if key in inputs["full_state_spec"] and key not in norm.in_keys_inv:
-            raise ValueError(
-                f"{type(norm).__name__} would overwrite {key!r}, which the next step goes on from. "
-                "Pass out_keys, to write the result under another name."
-            )
-
-
 class ObservationNorm(Transform):
     r"""Scales and shifts observations by fixed amounts, which :meth:`init_stats` can measure.
 
@@ -149,10 +140,6 @@ class ObservationNorm(Transform):
         is_given = self.initialized and not self._measured
         label = (*self.in_keys, *self.in_keys_inv, bool(self.standard_normal), self.loc.shape)
         return {"_statistics": None if is_given else label}
-
-    def _bind(self, inputs: Composite, outputs: Composite, masks: Masks) -> None:
-        super()._bind(inputs, outputs, masks)
-        _check_not_read_back(self, inputs)
 
     def _apply_transform(self, value: Tensor) -> Tensor:
         return self._affine(value, self.standard_normal)
@@ -325,7 +312,6 @@ class VecNorm(Transform):
 
     def _bind(self, inputs: Composite, outputs: Composite, masks: Masks) -> None:
         super()._bind(inputs, outputs, masks)
-        _check_not_read_back(self, inputs)
         self._entry_shapes = tuple(
             spec.shape[outputs.ndim :] for spec in self._specs_at(outputs, self.in_keys)
         )
