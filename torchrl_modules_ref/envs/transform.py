@@ -185,7 +185,7 @@ class Transform(TensorDictModuleBase):
             return tensordict_reset
         # It changes a reward and more in one call. The first observation must be like the others.
         rewards, extra = self.parent.full_reward_spec, tensordict_reset.ndim - self._batch_dims
-        zeros = rewards.select(*absent).zero(tensordict_reset.shape[:extra])
+        zeros = rewards.zero(tensordict_reset.shape[:extra]).select(*absent)
         result = self._call(tensordict_reset.update(zeros))
         return result.exclude(*self._env().full_reward_spec.keys(True, True), *absent)
 
