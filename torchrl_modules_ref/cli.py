@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     ):
         declare(commands.add_parser(name, help=summary, description=summary))
     args = parser.parse_args(argv)
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # not every code page has γ and λ
     try:
         return args.run(args)

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import psutil
 import pytest
@@ -14,7 +15,7 @@ import torch
 
 from tests.bench.runs import results
 from torchrl_modules_ref import __version__, cli
-from torchrl_modules_ref.bench.harness import machine, revisions
+from torchrl_modules_ref.bench.harness import machine, revisions, runner
 from torchrl_modules_ref.bench.harness.runner import Settings
 
 BRIEFLY = ["--processes", "1", "--rounds", "2", "--seconds", "0.001"]
@@ -61,6 +62,23 @@ def test_update_replaces_the_chosen_rows_of_a_like_run(bench, tmp_path):
     old, new = (json.loads(text)["rows"] for text in (before, file.read_text()))
     assert (new[::2], new[1]["commit"]) == (old[::2], revisions.commit_of(revisions.PACKAGE))
     assert [len(turns) for turns in new[1]["samples"]["ours"]] == [2]
+
+
+def test_update_keeps_a_row_that_cannot_be_measured_again(bench, tmp_path, monkeypatch):
+    def fail(*args, **options):
+        raise RuntimeError("Out of memory.")
+
+    monkeypatch.setattr(runner, "measure", fail)
+    monkeypatch.setattr(runner, "Remote", mock.Mock())
+    hardware = machine.hardware(torch.device("cpu"))
+    versions = {"torchrl_modules_ref": __version__} | machine.versions()
+    run = results({"no option": 7.0}, hardware=hardware, versions=versions)
+    run.rows[0].family, run.settings = "step_mdp", dataclasses.asdict(Settings())
+    run.write(file := tmp_path / "a.json")
+    before = json.loads(file.read_text())["rows"]
+    status, _, error = bench("-k", "no option", "-o", "a.json", "--update")
+    assert (status, "FAILED step_mdp: no option: Out of memory." in error) == (1, True)
+    assert json.loads(file.read_text())["rows"] == before
 
 
 def test_against_times_the_revisions_code_and_survives_its_faults(bench, tmp_path):
@@ -133,6 +151,7 @@ def test_listing_and_the_quick_profile(bench):
         (["scaling", "--quick"], "has no row"),
         (["--device", "gpu"], "device must be like"),
         (["--device", "cuda:99"], "There is no cuda:99"),
+        (["--device", "meta"], "cannot compute on meta"),
         (["--against", "HEAD"], "must run in a clone"),
         (["--update"], "needs an --output"),
         (["--update", "-o", "kept.json"], "kept.json is not JSON"),

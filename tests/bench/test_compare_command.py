@@ -1,12 +1,15 @@
 import html
+import io
 import json
 import re
+import tracemalloc
 from pathlib import Path
 
 import pytest
 from markdown_it import MarkdownIt
 
 from tests.bench.runs import pytest_benchmark, saved
+from tests.bench.runs import results as made_up
 from torchrl_modules_ref import cli
 from torchrl_modules_ref.bench.harness import documents, results
 
@@ -98,8 +101,104 @@ def test_a_folder_of_runs_shows_a_change_to_every_row(compare, tmp_path):
             text = pytest_benchmark({name: x * factor for name, x in MANY.items()})
             (tmp_path / side / f"{factor}.json").write_text(text, "utf-8")
     assert "Worsened: 20." in compare(tmp_path / "old", tmp_path / "new")[1]
-    alone = compare(tmp_path / "old" / "1.json", tmp_path / "new" / "2.json")[1]
-    assert "The median row moved by -50.0%" in alone
+
+
+@pytest.fixture
+def imported(tmp_path):
+    def files(old, new, **stats):
+        for name, times in (("old", old), ("new", new)):
+            document = json.loads(pytest_benchmark(times))
+            for row in document["benchmarks"]:
+                row["stats"] |= stats
+            (tmp_path / f"{name}.json").write_text(json.dumps(document))
+        return tmp_path / "old.json", tmp_path / "new.json", "--check"
+
+    return files
+
+
+def test_a_lone_row_that_takes_three_times_as_long(compare, imported):
+    status, out, _ = compare(*imported({"a": 1.0}, {"a": 3.0}))
+    assert (status, "Worsened: 1." in out, "machine could be the cause" in out) == (1, True, True)
+    status, out, _ = compare(*imported({"a": 1.0}, {"a": 1.1}))
+    assert (status, "machine could be the cause" in out) == (0, False)
+
+
+@pytest.mark.parametrize(
+    ("stats", "marked"),
+    [({}, 15), ({"stddev": 2.0, "iqr": 0.01}, 15), ({"iqr": 0.3}, 0), ({"rounds": 1}, 0)],
+)
+def test_most_rows_are_reported_whatever_the_noise(compare, imported, stats, marked):
+    slower = MANY | {name: 2 * x for name, x in list(MANY.items())[:15]}
+    status, out, _ = compare(*imported(MANY, slower, **stats))
+    assert (status, f"Worsened: {marked}." in out) == (bool(marked), True)
+    assert "Most rows are slower: 15 of 20. The median row moved by -50.0%." in out
+    assert "the machine could be the cause" in out
+
+
+@pytest.mark.parametrize(
+    ("run", "yardstick", "marked", "words"),
+    [
+        ("same", 1, 3, "so they met the same machine"),
+        ("", 1, 3, "so the machine could be the cause"),
+        ("", 2, 0, "As measured, the median row moved by -50.0%. The yardstick moved too"),
+    ],
+)
+def test_the_report_says_what_the_machine_could_have_done(
+    compare, tmp_path, run, yardstick, marked, words
+):
+    for side, ours, its in (("old", 1, 1), ("new", 2, yardstick)):
+        made = made_up({name: [ours, 1.01 * ours, 0.99 * ours] for name in "abc"}, run)
+        for row in made.rows:
+            row.samples["yardstick"] = [[its] * 3] * 3
+        made.write(tmp_path / f"{side}.json")
+    out = compare(tmp_path / "old.json", tmp_path / "new.json")[1]
+    assert (f"Worsened: {marked}." in out, words in out) == (True, True)
+
+
+def test_copies_and_hidden_files_are_not_further_runs(compare, tmp_path):
+    (hidden := tmp_path / "old" / ".ipynb_checkpoints").mkdir(parents=True)
+    for file in (hidden.parent / "1.JSON", hidden.parent / "1 copy.JSON"):
+        file.write_text(pytest_benchmark({"a": 1.0}))
+    (hidden / "1.json").write_text(pytest_benchmark({"a": 1.0001}))
+    (tmp_path / "new.json").write_text(pytest_benchmark({"a": 1.1}))
+    out = compare(hidden.parent, tmp_path / "new.json")[1]
+    assert ("Worsened: 0." in out, "Each side is one process" in out) == (True, True)
+
+
+def test_a_folder_with_runs_of_different_code(compare, pair, tmp_path):
+    file = Path(pair[1])
+    file.write_text(file.read_text().replace('"abc"', '"def"'))
+    assert "The baseline has runs of several commits" in compare(tmp_path, file)[1]
+    saved(Path(pair[0]), OLD, run="same"), saved(file, NEW, run="same")
+    assert "are the two sides of one comparison" in compare(tmp_path, file)[2]
+
+
+def test_a_row_that_broke_is_listed_with_its_error(compare, pair):
+    run = made_up(OLD)
+    run.rows[0].samples, run.rows[0].note = {}, "KeyError: 'reward'"
+    run.write(Path(pair[1]))
+    assert compare(*pair)[1].endswith("Missing:\n  f: a\n\nWarnings:\n  f: a: KeyError: 'reward'\n")
+
+
+def test_a_threshold_that_no_slowdown_could_pass_is_refused(compare, pair, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        compare(*pair, "--check", "--threshold", "100%")
+    assert "twice as slow is 50" in capsys.readouterr().err
+
+
+def test_a_terminal_that_has_only_ascii(monkeypatch):
+    stream = io.TextIOWrapper(io.BytesIO(), "ascii", "surrogateescape", write_through=True)
+    monkeypatch.setattr("sys.stdout", stream)
+    assert cli.main(["compare", *[str(GOLDEN / "pytest_benchmark.json")] * 2]) == 0
+    assert rb"43.6 \xb5s" in stream.buffer.getvalue()
+
+
+def test_a_small_file_takes_little_memory(pair):
+    tracemalloc.start()
+    documents.load(Path(pair[0]))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 4 << 20
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ def marks(old, new, threshold=0.05):
 def test_one_row_has_students_interval(name, test):
     old, new = [1.0, 1.1, 0.95, 1.05], [1.2, 1.35, 1.2, 1.25]
     (row,) = compare(run([old], name), run([new], name), 0.05).rows
-    expected = np.expm1(test(np.log(old), np.log(new)).confidence_interval())
+    expected = np.expm1(test(np.log(old), np.log(new)).confidence_interval(0.99))
     assert row.interval == pytest.approx(tuple(expected))
     assert row.change == pytest.approx(row.new.ops / row.old.ops - 1)
     assert row.verdict == "worsened"
@@ -69,9 +69,41 @@ def test_with_one_process_a_side_the_rows_give_the_noise():
     new[0] = 2
     assert marks(run(np.ones((50, 1))), run(new)) == ["worsened"] + [""] * 49
     assert not any(marks(run(np.ones((50, 1))), run(new, spread=0.5)))
-    few = compare(run(np.ones((3, 1))), run(new[:3]), 0.05)
-    assert [row.interval for row in few.rows] == [None] * 3
-    assert "no row is judged" in few.warnings[0]
+
+
+@pytest.mark.parametrize("rows", [1, 2, 3, 7, 8, 50])
+@pytest.mark.parametrize("spread", [0, 0.01, 2])
+def test_three_times_is_beyond_any_lack_of_data(rows, spread):
+    old, new = np.ones((2, rows, 1))
+    new[0] = 3
+    old, new = run(old, spread=spread), run(new, spread=spread)
+    assert marks(old, new) == ["worsened"] + [""] * (rows - 1)
+    assert marks(new, old) == ["improved"] + [""] * (rows - 1)
+
+
+def test_a_further_process_does_not_hide_it():
+    assert marks(run([[1, 1.05]]), run([[3]])) == ["worsened"]
+
+
+def test_rows_that_scatter_as_widely_do():
+    new = np.exp(np.random.default_rng(0).normal(0, 1, (50, 1)))
+    assert not any(marks(run(np.ones((50, 1))), run(new)))
+
+
+@pytest.mark.parametrize("slowed", [10, 15, 20])
+@pytest.mark.parametrize("most", [1.3, 3])
+def test_a_change_to_most_rows_is_not_noise(slowed, most):
+    new = np.exp(np.random.default_rng(0).normal(0, 0.01, (20, 1)))
+    new[:slowed, 0] *= np.linspace(1.3, most, slowed)
+    assert marks(run(np.ones((20, 1))), run(new)) == ["worsened"] * slowed + [""] * (20 - slowed)
+
+
+def test_it_may_be_if_the_machine_shows_that_it_is_unsteady():
+    old, new = np.ones((20, 1)), np.full((20, 1), 1.5)
+    assert not any(marks(run(old), run(old * 1.1)))
+    assert not any(marks(run(old, spread=0.1), run(new, spread=0.1)))
+    new[:5] = 0.8
+    assert not any(marks(run(old), run(new)))
 
 
 def test_a_row_of_one_process_borrows_the_noise_of_the_others():

@@ -11,9 +11,11 @@ from pathlib import Path
 from torchrl_modules_ref._core.extras import import_extra
 from torchrl_modules_ref.bench.harness import documents, results
 from torchrl_modules_ref.bench.harness.measure import BASELINE, has_peer
+from torchrl_modules_ref.bench.harness.privacy import anonymous
 from torchrl_modules_ref.bench.harness.runner import QUICK, Run, Settings
 from torchrl_modules_ref.bench.reporting import report, timings, verdicts
 from torchrl_modules_ref.bench.reporting.comparison import compare
+from torchrl_modules_ref.bench.reporting.tables import printable
 from torchrl_modules_ref.bench.workloads.families import FAMILIES, select
 from torchrl_modules_ref.bench.workloads.workload import OURS
 
@@ -23,11 +25,20 @@ THRESHOLD = 5.0  # percent
 
 def _number(kind: type, low: float, high: float) -> Callable[[str], float]:
     def number(text: str) -> float:
-        if not low <= (value := kind(text.removesuffix("%"))) <= high:
+        if not low <= (value := kind(text)) <= high:
             raise argparse.ArgumentTypeError(f"must be from {low:g} to {high:g}, got {text}")
         return value
 
     return number
+
+
+def _percent(text: str) -> float:
+    if not 0 <= (value := float(text.removesuffix("%"))) < 100:
+        raise argparse.ArgumentTypeError(
+            f"must be from 0 to under 100, got {text}. It is a share of the calls a second, so "
+            "twice as slow is 50"
+        )
+    return value
 
 
 def declare_bench(parser: argparse.ArgumentParser) -> None:
@@ -70,9 +81,9 @@ def declare_compare(parser: argparse.ArgumentParser) -> None:
 def _declare_verdicts(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--markdown", action="store_true", help="print Markdown, as for a pull request")
-    meaning = f"the least change to mark (default: {THRESHOLD:g})"
-    add("--threshold", type=_number(float, 0, 1000), metavar="PERCENT", help=meaning)
-    add("--check", action="store_true", help="exit with 1 if a row has worsened, or none is judged")
+    meaning = f"the least change in calls a second to mark (default: {THRESHOLD:g})"
+    add("--threshold", type=_percent, metavar="PERCENT", help=meaning)
+    add("--check", action="store_true", help="exit with 1 if a row has worsened, or none is shared")
 
 
 def _bench(args: argparse.Namespace) -> int:
@@ -110,8 +121,11 @@ def _bench(args: argparse.Namespace) -> int:
         return INTERRUPTED
     finally:
         signal.signal(signal.SIGTERM, previous)
-    for line in (*(f"FAILED {fault}" for fault in run.faults), f"Wrote {files}."):
-        print(line, file=sys.stderr)
+    # The files and the report get published, so only this stream has the errors in full.
+    notes = dict.fromkeys(row.note for side in run.results.values() for row in side.rows)
+    whole = [x for x in notes if anonymous(x) != x and x not in "".join(run.faults)]
+    for line in (*whole, *(f"FAILED {fault}" for fault in run.faults), f"Wrote {files}."):
+        print(printable(line), file=sys.stderr)
     if args.against is not None:
         return _compare(run.files[BASELINE], output, args) or int(bool(run.faults))
     print(report.render(run.results[OURS], args.markdown))
@@ -122,7 +136,6 @@ def _compare(baseline: Path, candidate: Path, args: argparse.Namespace) -> int:
     percent = THRESHOLD if args.threshold is None else args.threshold
     comparison = compare(timings.read(baseline), timings.read(candidate), percent / 100)
     print(verdicts.render(comparison, args.markdown))
-    judged = any(row.interval for row in comparison.rows)
-    if args.check and not judged:
-        print("The check fails, because no row could be judged.", file=sys.stderr)
-    return int(args.check and bool(comparison.marked("worsened") or not judged))
+    if args.check and not comparison.rows:
+        print("The check fails, because the two sides have no row in common.", file=sys.stderr)
+    return int(args.check and bool(comparison.marked("worsened") or not comparison.rows))

@@ -54,7 +54,9 @@ def load(file: Path) -> Node:
     if file.stat().st_size > SIZE_LIMIT:
         raise too_large
     with file.open("rb") as stream:
-        content = stream.read(SIZE_LIMIT + 1)  # a pipe has no size
+        content = bytearray()
+        while len(content) <= SIZE_LIMIT and (part := stream.read(1 << 20)):  # a pipe has no size
+            content += part
     if len(content) > SIZE_LIMIT:
         raise too_large
     if not content.strip():
@@ -71,6 +73,8 @@ def load(file: Path) -> Node:
         raise ValueError(f"{file} is {'cut short' if cut else 'not JSON'}: {place}.") from None
     except RecursionError:
         raise ValueError(f"{file} is nested too deeply to be benchmark results.") from None
+    except MemoryError:
+        raise ValueError(f"{file} has more values than fit in memory.") from None
     except ValueError as error:
         raise ValueError(f"{file} cannot be read: {error}") from None
 

@@ -1,12 +1,13 @@
 """What a timing belongs to: the hardware, the versions and the commit."""
 
-import importlib.util
 import os
 import platform
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 import torch
+
+from torchrl_modules_ref.bench.harness.privacy import anonymous, public_version
 
 PACKAGES = ("tensordict", "numba", "numpy", "gymnasium", "dm-control", "ale-py", "torchrl")
 
@@ -27,7 +28,7 @@ def versions() -> dict[str, str]:
             found[package] = version(package)
         except PackageNotFoundError:
             continue
-    return found
+    return {name: public_version(x) for name, x in found.items()}
 
 
 def describe_machine(device: torch.device | str = "cpu") -> str:
@@ -39,12 +40,10 @@ def describe_machine(device: torch.device | str = "cpu") -> str:
     Examples:
         >>> import torch
         >>> from torchrl_modules_ref.bench import describe_machine
-        >>> f"torch {torch.__version__}" in describe_machine()
+        >>> f"torch {torch.__version__.partition('+')[0]}" in describe_machine()
         True
     """
-    found = hardware(torch.device(device))
-    parts = [found.get("gpu", found["cpu"]), f"Python {platform.python_version()}"]
-    parts.append(f"torch {torch.__version__}")
-    if importlib.util.find_spec("torchrl") is not None:
-        parts.append(f"TorchRL {version('torchrl')}")
-    return ", ".join(parts)
+    found, installed = hardware(torch.device(device)), versions()
+    names = (name for name in ("Python", "torch", "TorchRL") if name.lower() in installed)
+    stack = (f"{name} {installed[name.lower()]}" for name in names)
+    return ", ".join([anonymous(found.get("gpu", found["cpu"])), *stack])

@@ -12,6 +12,7 @@ import torch
 
 from torchrl_modules_ref._core.checks import check_positive_int
 from torchrl_modules_ref.bench.harness.contestant import FLOOR, Contestant
+from torchrl_modules_ref.bench.harness.privacy import anonymous
 from torchrl_modules_ref.bench.harness.row import Row
 from torchrl_modules_ref.bench.harness.timing import interleaved
 from torchrl_modules_ref.bench.workloads.families import select
@@ -127,6 +128,10 @@ def check_device(device: torch.device | str) -> torch.device:
         raise ValueError(
             f"There is no {device}: torch {torch.__version__} sees {torch.cuda.device_count()} GPUs."
         )
+    if device.type not in ("cpu", "cuda"):
+        usable = torch.accelerator.current_accelerator(check_available=True)
+        if usable is None or usable.type != device.type:
+            raise ValueError(f"torch cannot compute on {device} here. Give 'cpu', or a GPU.")
     return device
 
 
@@ -183,6 +188,6 @@ def as_row(name: str, ours: Visit, peer: Visit) -> Row:
         ours.first_call["plain"],
         ours.samples.get(FLOOR, []),
         memory,
-        peer.note,
+        anonymous(peer.note),
         peer.first_call,
     )

@@ -81,9 +81,11 @@ class Remote:
                 failure, result = self.replies.get(timeout=0.2)
             except queue.Empty:
                 if (status := self.process.poll()) is not None:
-                    self.log.seek(max(self.log.seek(0, os.SEEK_END) - 1000, 0))
+                    self.log.seek(0)  # a line without its start could hide that it holds a path
                     last = self.log.read().decode(errors="replace").strip().rpartition("\n")[2]
-                    raise RemoteError(f"The process died with status {status}. {last}") from None
+                    raise RemoteError(
+                        f"The process died with status {status}. {last[:300]}"
+                    ) from None
                 continue
             if failure:
                 raise RemoteError(failure)

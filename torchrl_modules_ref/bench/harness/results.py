@@ -2,13 +2,14 @@
 
 import json
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from torchrl_modules_ref.bench.harness.contestant import FLOOR, YARDSTICK
 from torchrl_modules_ref.bench.harness.documents import Node
 from torchrl_modules_ref.bench.harness.measure import Visit
+from torchrl_modules_ref.bench.harness.privacy import anonymous, public_version
 from torchrl_modules_ref.bench.harness.row import Row
 
 FORMAT, VERSION = "benchmark results", 1
@@ -77,18 +78,28 @@ class Results:
     complete: bool = False
     rows: list[Record] = field(default_factory=list)
 
+    def public(self) -> "Results":
+        """Returns a copy without the paths and names that errors and builds bring with them."""
+        return replace(
+            self,
+            hardware={name: anonymous(x) for name, x in self.hardware.items()},
+            versions={name: public_version(x) for name, x in self.versions.items()},
+            rows=[replace(row, note=anonymous(row.note)) if row.note else row for row in self.rows],
+        )
+
     def write(self, file: Path) -> None:
         """Replaces the file in one step, so that it is whole whenever the run is cut off."""
-        head: dict[str, Any] = {"format": FORMAT, "version": VERSION} | vars(self)
+        head: dict[str, Any] = {"format": FORMAT, "version": VERSION} | vars(self.public())
         rows = ",\n".join(f"  {json.dumps(vars(row))}" for row in head.pop("rows"))
         lines = "".join(f" {json.dumps(key)}: {json.dumps(x)},\n" for key, x in head.items())
-        temporary = file.with_name(f".{file.name}.{os.getpid()}.tmp")
+        target = file.resolve()  # a link stays one
+        temporary = target.with_name(f".{target.name}.{os.getpid()}.tmp")
         try:
             with temporary.open("w", encoding="ascii") as stream:
                 stream.write(f'{{\n{lines} "rows": [\n{rows}\n ]\n}}\n')
                 stream.flush()
                 os.fsync(stream.fileno())
-            os.replace(temporary, file)
+            os.replace(temporary, target)
         except OSError as error:
             raise OSError(error.errno, error.strerror, str(file)) from None
         finally:

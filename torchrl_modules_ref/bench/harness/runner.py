@@ -112,7 +112,8 @@ class Run:
                 asdict(self.settings),
             )
         if self.earlier is not None:
-            self._check_alike(self.earlier, fresh := self.results[OURS])
+            fresh = self.results[OURS]
+            self._check_alike(self.earlier.public(), fresh.public())
             self.results[OURS] = replace(self.earlier, run=run, complete=False)
             self._commit = fresh.commit
         self._save()
@@ -131,7 +132,7 @@ class Run:
         """Measures a row once more, and says whether it could."""
         first = (OURS, family, workload.name) not in self._records
         if workload.needs_cuda and self.device.type != "cuda":
-            failure = "It needs a CUDA device."
+            failure, expected = "It needs a CUDA device.", True
         else:
             try:
                 visits = measure(
@@ -146,16 +147,22 @@ class Run:
                 )
             except (RuntimeError, Disagreement) as error:
                 failure = str(error)
-                if not (failure.startswith("ModuleNotFoundError") and "the extra" in failure):
-                    self.faults.append(f"{family}: {workload.name}: {failure}")
+                expected = failure.startswith("ModuleNotFoundError") and "the extra" in failure
             else:
                 for name, visit in visits.items():
                     record = self._record(OURS if name == PEER else name, family, workload)
                     record.add(visit, is_peer=name == PEER)
                 return True
-        for name in self.files:
+        kept = first and self._measured_earlier(family, workload)  # no failure replaces a result
+        if kept or not expected:
+            self.faults.append(f"{family}: {workload.name}: {failure}")
+        for name in () if kept else self.files:
             self._record(name, family, workload).note = failure
         return False
+
+    def _measured_earlier(self, family: str, workload: Workload) -> bool:
+        rows = self.earlier.rows if self.earlier else []
+        return any(x.samples and (x.family, x.name) == (family, workload.name) for x in rows)
 
     def _record(self, name: str, family: str, workload: Workload) -> Record:
         if (key := (name, family, workload.name)) not in self._records:

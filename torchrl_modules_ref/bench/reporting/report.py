@@ -2,17 +2,24 @@
 
 import statistics
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from torchrl_modules_ref._core.extras import import_extra
+from torchrl_modules_ref.bench.harness.privacy import anonymous
 from torchrl_modules_ref.bench.harness.results import Results
 from torchrl_modules_ref.bench.harness.row import Row
 from torchrl_modules_ref.bench.reporting.goals import GOALS, mean_speedup
 from torchrl_modules_ref.bench.reporting.tables import duration, figure, literal, printable, table
+from torchrl_modules_ref.bench.workloads.families import FAMILIES
 
 
 def _times(ratio: float) -> str:
     return f"{figure(ratio)}×"
+
+
+def _shown(text: str, markdown: bool) -> str:
+    return (literal if markdown else printable)(anonymous(text))
 
 
 def _pair(show: Callable[[Any], str], ours: Any, theirs: Any) -> str:
@@ -53,7 +60,7 @@ def format_rows(rows: Sequence[Row], *, markdown: bool = False, costs: bool = Fa
         Name     Ours  TorchRL  Speed-up   Interval
         GAE   1.50 ms  10.0 ms     7.00×  6.00–8.00
     """
-    text, timed = literal if markdown else printable, [row for row in rows if row.ours]
+    text, timed = partial(_shown, markdown=markdown), [row for row in rows if row.ours]
     columns = COLUMNS | (COSTS if costs else {})
     cells = {name: [cell(row) or "" for row in timed] for name, cell in columns.items()}
     cells = {"Name": [text(row.name) for row in timed]} | {k: x for k, x in cells.items() if any(x)}
@@ -92,7 +99,7 @@ def plot_rows(rows: Sequence[Row], title: str = "") -> Any:
             pairs = zip(middles, timed.values(), strict=True)
             whiskers = list(zip(*((m - min(x), max(x) - m) for m, x in pairs), strict=True))
             axes.errorbar(middles, list(timed), xerr=whiskers, fmt=marker, c=color, label=label)
-    axes.set_yticks(range(len(rows)), [row.name for row in rows], parse_math=False)
+    axes.set_yticks(range(len(rows)), [anonymous(row.name) for row in rows], parse_math=False)
     axes.set(xscale="log", xlabel="seconds per call (left is faster)", ylim=(len(rows) - 0.5, -0.5))
     axes.grid(alpha=0.25)
     axes.figure.suptitle(title, fontsize="small")
@@ -124,6 +131,7 @@ def goals_table(results: Results, markdown: bool) -> str:
 
 
 def describe(results: Results) -> str:
+    results = results.public()
     hardware, versions, settings = results.hardware, results.versions, results.settings
     stack = (
         f"{name} {versions[name]}" for name in ("python", "torch", "torchrl") if name in versions
@@ -135,7 +143,8 @@ def describe(results: Results) -> str:
 def render(results: Results, markdown: bool) -> str:
     parts = [describe(results)]
     for family, rows in families_of(results).items():
-        parts += [f"{'###' if markdown else '=='} {family}"]
+        title = family if family in FAMILIES else _shown(family, markdown)
+        parts += [f"{'###' if markdown else '=='} {title}"]
         parts += [format_rows(rows, markdown=markdown, costs=True)]
     if results.settings["device"] == "cpu" and results.settings["threads"] == 1:
         parts.append(goals_table(results, markdown))

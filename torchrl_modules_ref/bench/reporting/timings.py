@@ -1,5 +1,6 @@
 """What a comparison needs of a run, from our files or pytest-benchmark's."""
 
+import functools
 import math
 import operator
 import statistics
@@ -9,6 +10,7 @@ from pathlib import Path
 from torchrl_modules_ref.bench.harness import documents, results
 from torchrl_modules_ref.bench.harness.contestant import YARDSTICK
 from torchrl_modules_ref.bench.harness.documents import Node
+from torchrl_modules_ref.bench.harness.privacy import public_version
 from torchrl_modules_ref.bench.workloads.workload import OURS
 
 # What we take from pytest-benchmark's machine_info, by our name for it.
@@ -18,6 +20,7 @@ CONTEXT = {
     "system": ("system",),
     "python": ("python_version",),
 }
+NORMAL_IQR = 1.349  # in standard deviations
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Timing:
     typical: list[float]  # the median
     means: list[float]
     slowest: list[float]
-    spreads: list[float]  # the samples' standard deviation over their mean
+    spreads: list[float]  # the samples' relative deviation, where a process has several
     relative: list[float] = field(default_factory=list)  # the median, in times of the yardstick
     turns: list[list[float]] = field(default_factory=list)
 
@@ -48,23 +51,46 @@ class Timings:
     rows: dict[str, Timing]
     context: dict[str, str]
     run: str = ""
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)  # each goes on from "The baseline"
+    notes: dict[str, str] = field(default_factory=dict)  # by row
+    commit: str = ""
+    hosts: set[str] = field(default_factory=set)
 
 
 def read(path: Path) -> Timings:
     """Reads a file, or a folder whose JSON files are runs of the same code."""
     if not path.is_dir():
         return _of_file(path)
-    if not (files := sorted(path.rglob("*.json"))):
+    runs: dict[Path, Timings] = {}
+    for file in sorted(path.rglob("*.[jJ][sS][oO][nN]")):
+        if any(part.startswith(".") for part in file.relative_to(path).parts):
+            continue  # an editor's or a file manager's
+        run = _of_file(file)
+        if any(run.rows == other.rows for other in runs.values()):
+            continue  # a copy would pass for a run without any noise
+        for name, other in runs.items():
+            if run.run and run.run == other.run:
+                raise ValueError(
+                    f"{name} and {file} are the two sides of one comparison, and a folder holds "
+                    "runs of the same code. Move one of them out."
+                )
+        runs[file] = run
+    if not runs:
         raise ValueError(f"The folder {path} has no .json file.")
-    merged = _of_file(files[0])
-    for file in files[1:]:
-        more, merged.run = _of_file(file), ""
-        for name, timing in more.rows.items():
-            merged.rows[name] = merged.rows[name] + timing if name in merged.rows else timing
-        merged.warnings += more.warnings
-        if more.context != merged.context:
-            merged.warnings.append(f"{files[0]} and {file} differ in hardware or versions.")
+    return functools.reduce(_merge, runs.values())
+
+
+def _merge(merged: Timings, more: Timings) -> Timings:
+    for name, timing in more.rows.items():
+        merged.rows[name] = merged.rows[name] + timing if name in merged.rows else timing
+    merged.run = ""
+    merged.warnings += more.warnings
+    merged.notes |= more.notes
+    merged.hosts |= more.hosts
+    if more.context != merged.context:
+        merged.warnings.append("has runs that differ in hardware or versions.")
+    if more.commit != merged.commit:
+        merged.warnings.append("has runs of several commits, whose differences pass for noise.")
     return merged
 
 
@@ -80,11 +106,12 @@ def _of_file(file: Path) -> Timings:
 def _of_ours(document: Node) -> Timings:
     run = results.parse(document)
     # Our own version is what is being compared, and the peer's is not.
-    context = {k: x for k, x in (run.hardware | run.versions).items() if k not in (OURS, "torchrl")}
+    versions = {k: public_version(x) for k, x in run.versions.items() if k not in (OURS, "torchrl")}
+    context = run.hardware | versions
     context |= {name: str(run.settings.get(name)) for name in ("device", "threads")}
-    timings = Timings({}, context, run.run)
+    timings = Timings({}, context, run.run, commit=run.commit)
     if not run.complete:
-        timings.warnings.append(f"{document.file} is from a run that was interrupted.")
+        timings.warnings.append("is from a run that was interrupted.")
     for node, record in zip(document["rows"].items(), run.rows, strict=True):
         name = f"{record.family}: {record.name}"
         if processes := record.samples.get("ours"):
@@ -92,13 +119,13 @@ def _of_ours(document: Node) -> Timings:
                 [statistics.median(turns) for turns in processes],
                 [statistics.fmean(turns) for turns in processes],
                 [max(turns) for turns in processes],
-                [statistics.pstdev(turns) / statistics.fmean(turns) for turns in processes],
+                [statistics.pstdev(x) / statistics.fmean(x) for x in processes if len(x) > 1],
                 _relative(processes, record.samples.get(YARDSTICK, [])),
                 processes,
             )
             _add(timings, name, timing, node)
-            if record.note and "TorchRL" not in record.note:
-                timings.warnings.append(f"{name}: {record.note}")
+        if record.note and not record.note.startswith("TorchRL"):
+            timings.notes[name] = record.note
     return timings
 
 
@@ -110,22 +137,35 @@ def _relative(processes: list[list[float]], yardsticks: list[list[float]]) -> li
 
 
 def _of_pytest_benchmark(document: Node) -> Timings:
-    timings = Timings({}, {})
-    for name, path in CONTEXT.items():
-        value = document.get("machine_info", {}).of(dict)
-        for key in path:
-            value = value.get(key) if isinstance(value, dict) else None
-        if isinstance(value, str | int):
-            timings.context[name] = str(value)
+    context = {name: _text(document, "machine_info", *path) for name, path in CONTEXT.items()}
+    timings = Timings(
+        {},
+        {name: public_version(x) if name == "python" else x for name, x in context.items() if x},
+        commit=_text(document, "commit_info", "id"),
+        hosts={_text(document, "machine_info", "node")},
+    )
     for row in document["benchmarks"].items():
         name, stats = (
             row["fullname" if "fullname" in row.of(dict) else "name"].of(str),
             row["stats"],
         )
         median, mean, slowest = (stats[key].seconds() for key in ("median", "mean", "max"))
-        timing = Timing([median], [mean], [slowest], [stats["stddev"].seconds(least=0) / mean])
-        _add(timings, name, timing, row)
+        # A few interrupted calls swell the standard deviation, and leave the median alone.
+        if stats.get("iqr", 0).seconds(least=0):
+            spread = stats["iqr"].value / NORMAL_IQR / median
+        else:
+            spread = stats["stddev"].seconds(least=0) / mean
+        several = stats.get("rounds", 2).value != 1
+        _add(timings, name, Timing([median], [mean], [slowest], [spread] * several), row)
     return timings
+
+
+def _text(document: Node, *path: str) -> str:
+    """Returns a field that a plugin may have changed or left out, or else nothing."""
+    value = document.value
+    for key in path:
+        value = value.get(key) if isinstance(value, dict) else None
+    return str(value) if isinstance(value, str | int) else ""
 
 
 def _add(timings: Timings, name: str, timing: Timing, place: Node) -> None:
