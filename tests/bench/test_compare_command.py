@@ -79,8 +79,8 @@ def test_names_stay_text_in_markdown(compare, tmp_path, name):
 
 @pytest.mark.parametrize("flags", [[], ["--markdown"]])
 def test_control_characters_are_spelled_out(compare, tmp_path, flags):
-    file = saved(tmp_path / "a.json", {"a\n\x1b[2J\u202e\ud800": [1, 1]})
-    assert r"a\n\x1b[2J\u202e\ud800" in compare(file, file, *flags)[1]
+    file = saved(tmp_path / "a.json", {"a\xa0 \n\x1b[2J\u202e\ud800": [1, 1]})
+    assert r"a\xa0 \n\x1b[2J\u202e\ud800" in compare(file, file, *flags)[1]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])

@@ -16,11 +16,9 @@ def figure(value: float) -> str:
 
 
 def printable(text: str) -> str:
-    """Spells out line breaks, terminal escapes and the marks that reorder text."""
-    return "".join(
-        ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cf", "Cs", "Zl", "Zp") else c
-        for c in text
-    )
+    """Spells out line breaks, odd spaces, terminal escapes and the marks that reorder text."""
+    unseen = ("Cc", "Cf", "Cs", "Zl", "Zp", "Zs")
+    return "".join(ascii(c)[1:-1] if unicodedata.category(c) in unseen else c for c in text)
 
 
 def literal(text: str) -> str:
