@@ -99,3 +99,25 @@ def test_an_override_may_change_the_batch_between_the_parts(in_place):
     expected = build(case)(steps.copy().set("observation", steps["observation"] + 1))
     loss.compute_target = augmenting
     assert_close(loss(steps)["loss_actor"], expected["loss_actor"])
+
+
+CHANGES = {
+    "in place": lambda layer: layer.weight.detach().mul_(3),
+    "through data": lambda layer: layer.weight.data.mul_(3),
+    "new data": lambda layer: setattr(layer.weight, "data", layer.weight.data.flip(0)),
+    "new parameter": lambda layer: setattr(layer, "weight", nn.Parameter(3 * layer.weight)),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+@pytest.mark.parametrize("sharing", [{}, {"shared": True, "separate_losses": True}])
+def test_an_override_may_change_the_weights_between_the_parts(change, sharing):
+    def update(loss):
+        change(next(x for x in loss.qvalue_network.modules() if isinstance(x, nn.Linear)))
+        return torch.zeros(6)
+
+    case = gathered()["SACLoss"]
+    loss, before, steps = build(case, **sharing), build(case, **sharing), case.steps(6)
+    update(before)
+    loss.compute_target, before.compute_target = lambda _: update(loss), lambda _: torch.zeros(6)
+    assert_close(call(loss, steps).to_dict(), call(before, steps).to_dict())

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule
-from torch import nn
+from torch import Tensor, nn
 
 from torchrl_modules_ref._core.compat.entries import look_up
 from torchrl_modules_ref._core.compat.modules import child_slots
-from torchrl_modules_ref._core.compat.tracing import has_hooks, write_count
+from torchrl_modules_ref._core.compat.tracing import has_hooks, is_readable, write_count
 from torchrl_modules_ref._core.keys import Key, flat_keys
 from torchrl_modules_ref._core.twins.base import Twin
 from torchrl_modules_ref.modules import MLP, Conv3dNet, ConvNet, SafeModule
@@ -47,19 +47,38 @@ def encoder_of(critic: nn.Module, actions: Sequence[Key]) -> list[nn.Module]:
     return encoder
 
 
-class Encoding:
-    """What the encoder of one critic wrote."""
+def _mark(weight: Tensor) -> object:
+    """Returns something that a write to a weight changes."""
+    # torch counts no write through `data`, so where it costs no wait the values are read too.
+    total = weight.detach().sum().item() if weight.is_cpu and is_readable(weight) else None
+    return write_count(weight), weight.requires_grad, total
 
-    def __init__(self, encoder: Sequence[nn.Module], states: States, twin: Twin | None) -> None:
+
+class Encoding:
+    """What the encoder of one critic wrote. It may be a twin, whose weights are the ``critic``'s."""
+
+    def __init__(
+        self, encoder: Sequence[nn.Module], critic: nn.Module, states: States, twin: Twin | None
+    ) -> None:
         data, keys = through(encoder, states, twin).data, flat_keys(*map(outputs_of, encoder))
-        self.length = len(encoder)
+        self.length, self.links = len(encoder), links_of(critic)[: len(encoder)]
+        self.weights = [(x, x.data_ptr(), _mark(x)) for x in self._weights()]
         inputs = {key: look_up(states.data, key) for key in flat_keys(*map(inputs_of, encoder))}
         self.inputs = [(key, x, write_count(x)) for key, x in inputs.items()]
         self.entries = {key: x for key in keys if (x := look_up(data, key)) is not None}
 
     def holds_for(self, states: States) -> bool:
-        """An override may have changed the batch since, as data augmentation does."""
-        return all(look_up(states.data, k) is x and write_count(x) == n for k, x, n in self.inputs)
+        """An override may have augmented the batch since, or stepped an optimizer."""
+        if not all(look_up(states.data, k) is x and write_count(x) == n for k, x, n in self.inputs):
+            return False
+        now = self._weights()
+        return len(now) == len(self.weights) and all(
+            x is then and x.data_ptr() == address and _mark(x) == mark
+            for x, (then, address, mark) in zip(now, self.weights, strict=True)
+        )
+
+    def _weights(self) -> list[nn.Parameter]:
+        return [x for link in self.links for x in link.parameters()]
 
     def finish(
         self, critic: nn.Module, states: States, twin: Twin | None, learns: bool

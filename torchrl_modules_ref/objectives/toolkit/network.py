@@ -106,7 +106,8 @@ class Network(NetworkView):
 
         No result changes. An encoder is the first modules of a sequence, up to one that reads the
         action. It counts only as far as it is made of plain linear, convolutional, pooling and
-        activation layers and of norms without statistics, with no hooks. All else runs in every call.
+        activation layers and of norms without statistics, with no hooks. All else runs in every call,
+        and so does an encoder whose input or weights have changed since.
         """
         if is_traced() or has_global_hooks() or torch.is_inference_mode_enabled():
             return step
@@ -116,7 +117,9 @@ class Network(NetworkView):
 
         def encode(index: int, member: nn.Module, twin: Twin | None) -> Encoding:
             encoder = tuple(encoder_of(member, step.action_keys))
-            return done.get(encoder) or done.setdefault(encoder, Encoding(encoder, step, twin))
+            if encoder not in done:
+                done[encoder] = Encoding(encoder, self.members[index], step, twin)
+            return done[encoder]
 
         return EncodedStep(step, self.members, self._each(encode, step))
 

@@ -201,9 +201,8 @@ class NetworkView:
             return []
         parts = () if action is None else states.parts_of(action)
         fits = not isinstance(self.twin, Target) and all(k in states.action_keys for k in parts)
-        return (
-            states.encodings if fits and all(x.holds_for(states) for x in states.encodings) else []
-        )
+        holds = fits and all(x.holds_for(states) for x in set(states.encodings))
+        return states.encodings if holds else []
 
     def _in_trace(self) -> contextlib.AbstractContextManager[None]:
         traced = is_traced() and isinstance(self.twin, Frozen)
