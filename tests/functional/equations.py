@@ -128,7 +128,7 @@ def discriminator_loss(d_expert, d_policy):
 )
 def conservative_gap(q_drawn, log_density, q_data, temperature):
     terms = [
-        [exp((q_drawn[j, b] - log_density[j, b]) / temperature) for j in range(M)] for b in range(B)
+        [exp(q_drawn[j, b] / temperature - log_density[j, b]) for j in range(M)] for b in range(B)
     ]
     return [temperature * log(sum(terms[b])) - q_data[b] for b in range(B)]
 

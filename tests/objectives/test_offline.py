@@ -297,3 +297,16 @@ def test_only_the_actors_terms_train_cqls_shared_trunk():
         for term in ("loss_actor", "loss_qvalue", "loss_cql")
     }
     assert reached == {"loss_actor": True, "loss_qvalue": False, "loss_cql": False}
+
+
+@pytest.mark.parametrize("temperature", [0.5, 4.0])
+def test_cqls_gap_is_the_soft_maximum_whatever_the_policy_proposes(temperature):
+    network = P.SafeModule(lambda s: (s, 0 * s + 0.6), ["observation"], ["loc", "scale"])
+    actor = P.ProbabilisticActor(network, ["loc", "scale"], distribution_class=P.TruncatedNormal)
+    critic, draws = P.ValueOperator(torch.clone, ["action"]), 20_000
+    steps = TensorDict(observation=[[-0.5], [0.7]], action=[[0.25], [0.25]], batch_size=[2])
+    steps["next", "observation"] = steps["observation"]
+    P.CQLLoss(actor, critic, temperature=temperature, num_random=draws).cql_loss(steps)
+    integral = 2 * temperature * math.sinh(1 / temperature)  # of exp(a / T), from -1 to 1
+    expected = temperature * math.log(3 * draws * integral) - 0.25
+    assert steps["cql_q1_loss"].tolist() == pytest.approx([expected] * 2, abs=0.05)

@@ -198,6 +198,11 @@ def test_torchrl_averages_the_loss_of_cqls_multiplier_whatever_the_reduction():
     assert_close(actual["loss_alpha_prime"], 24 * expected["loss_alpha_prime"], **TOLERANCE)
 
 
+def test_torchrl_divides_cqls_sampling_density_by_the_temperature():
+    found = disagreements(*outcomes(CASES["CQLLoss"], {"temperature": 2.0}))
+    assert found == {"loss_cql", "gradients", "written cql_q1_loss", "written cql_q2_loss"}
+
+
 def test_after_a_termination_cql_draws_at_the_state_and_torchrl_at_the_next():
     case, seen = replace(CASES["CQLLoss"], steps=continuous_steps), []
     actual, expected = outcomes(case, edit=lambda steps, _: seen.append(steps))

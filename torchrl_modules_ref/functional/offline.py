@@ -14,9 +14,10 @@ def conservative_gap(
 ) -> Tensor:
     r"""Estimates CQL's penalty from drawn actions (Kumar et al., 2020, appendix F).
 
-    The paper takes the mean over the draws, which is lower by a constant.
+    The sum estimates :math:`\int e^{Q / T} da` by importance sampling. The paper takes the mean over
+    the draws, which is lower by a constant.
 
-    .. math:: G = T \log \sum_j \exp \frac{Q(s, a_j) - \log q(a_j)}{T} - Q(s, a)
+    .. math:: G = T \log \sum_j \frac{e^{Q(s, a_j) / T}}{q(a_j)} - Q(s, a)
 
     Args:
         q_drawn: :math:`Q(s, a_j)`, ``[draws, *batch]``.
@@ -25,17 +26,17 @@ def conservative_gap(
         temperature: :math:`T`.
 
     Examples:
-        Both exponents are 3, so the gap is 2 (3 + log 2) − 5.
+        Both exponents, 4 / 2 + 2 and 6 / 2 + 1, are 4. So the gap is 2 (4 + log 2) − 5.
 
         >>> import torch
         >>> from torchrl_modules_ref.functional import conservative_gap
-        >>> q, log_q = torch.tensor([4.0, 5.0]), torch.tensor([-2.0, -1.0])
+        >>> q, log_q = torch.tensor([4.0, 6.0]), torch.tensor([-2.0, -1.0])
         >>> conservative_gap(q, log_q, torch.tensor(5.0), temperature=2)
-        tensor(2.3863)
+        tensor(4.3863)
     """
     check_same_shape("q_drawn", q_drawn, "log_density", log_density)
     check_same_shape("q_drawn[0]", q_drawn[0], "q_data", q_data)
-    return temperature * ((q_drawn - log_density) / temperature).logsumexp(0) - q_data
+    return temperature * (q_drawn / temperature - log_density).logsumexp(0) - q_data
 
 
 def discrete_conservative_gap(q: Tensor, q_data: Tensor, sizes: Sequence[int] = ()) -> Tensor:

@@ -66,7 +66,7 @@ CASES = {
         ending_in_place,
         writes=CQL_WRITES,
         options=[
-            {"temperature": 2.0, "min_q_weight": 3.0, "loss_function": "l2", "reduction": "sum"},
+            {"min_q_weight": 3.0, "loss_function": "l2", "reduction": "sum"},
             {"reduction": "none", "scalar_output_mode": "exclude"},
             {"deterministic_backup": False, "min_alpha": 0.6, "target_entropy": 0.5},
             {"max_q_backup": True, "fixed_alpha": True, "delay_qvalue": False},

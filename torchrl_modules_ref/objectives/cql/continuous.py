@@ -51,7 +51,7 @@ class CQLLoss(TemperedLoss):
 
     .. math::
 
-        G_i &= w \Big(T \log \sum_j \exp \frac{Q_i(s, a_j) - \log q(a_j)}{T} - Q_i(s, a)\Big),
+        G_i &= w \Big(T \log \sum_j \frac{e^{Q_i(s, a_j) / T}}{q(a_j)} - Q_i(s, a)\Big),
         \qquad L_\text{CQL} = G_1 + G_2 \\
         L_Q &= \sum_i \ell\big(Q_i(s, a),\; r + \gamma \min_k Q'_k(s', a')\big), \qquad
         L_\text{BC} = \alpha \log \pi(\tilde a \mid s) - \log \pi(a \mid s)
@@ -135,15 +135,15 @@ class CQLLoss(TemperedLoss):
         >>> out["loss_actor_bc"].item(), 0.5 * -3 + 2
         (0.5, 0.5)
         >>> a, log_q = torch.tensor([1, 3, 4]), torch.tensor([16 * 0.693147, -3, -4])
-        >>> gaps = [0.5 * (8 * ((q(3, a) - log_q) / 8).logsumexp(0) - q(3, 2))
+        >>> gaps = [0.5 * (8 * (q(3, a) / 8 - log_q).logsumexp(0) - q(3, 2))
         ...         for q in (torch.add, torch.mul)]
         >>> print(f"{out['loss_cql']:.2f} {sum(gaps) - 2 * 2:.2f}")
-        8.55 8.55
+        34.03 34.03
 
         The gaps are above τ = 2, so the multiplier rises. Only its own loss reaches it.
 
         >>> print(f"{torch.autograd.grad(out['loss_alpha_prime'], loss.log_alpha_prime)[0]:.2f}")
-        -4.27
+        -17.01
         >>> torch.autograd.grad(out["loss_cql"], loss.log_alpha_prime, allow_unused=True)
         (None,)
 

@@ -49,8 +49,8 @@ def cql_gaps(net, b, q, temperature, weight):
         log_there = log_here.where(b.terminated, log_there)
         log_uniform = torch.full_like(log_here, -ACTION * math.log(HIGH - LOW))
     drawn = values(net.critics, repeated(b.s, 3 * DRAWS), torch.cat([uniform, here, there]))
-    scores = drawn - torch.cat([log_uniform, log_here, log_there])
-    return weight * (temperature * (scores / temperature).logsumexp(1) - q)
+    scores = drawn / temperature - torch.cat([log_uniform, log_here, log_there])
+    return weight * (temperature * scores.logsumexp(1) - q)
 
 
 def cql(net, target, b, temperature=1.0, min_q_weight=1.0, **backup):
