@@ -74,7 +74,7 @@ def test_a_value_head_trains_the_trunk_as_the_whole_operator_does(kind):
     trunk = rl.SafeModule(nn.Linear(3, 3), ["observation"], ["hidden"])
     networks.source = "hidden"
     model = rl.ActorValueOperator(trunk, networks.gaussian(return_log_prob=True), networks.value())
-    with torch.no_grad():
+    with torch.no_grad(), rl.set_exploration_type("random"):
         steps = model(continuous_steps(4, 6))
     trunk.module.bias.data += 1  # so the stored features are stale
     found = [

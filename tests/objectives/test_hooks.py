@@ -156,6 +156,7 @@ def test_a_checkpoint_recomputes_in_the_modes_of_the_loss(kind, reentrant):
 
     def gradients(function):
         layer.zero_grad()
+        torch.manual_seed(0)
         with set_exploration_type("random"):
             Runs()(function).backward()
         return {name: x.grad for name, x in layer.named_parameters() if x.grad is not None}

@@ -83,7 +83,8 @@ def test_learns_to_wait_for_the_larger_reward(kind, gamma):
 @pytest.mark.parametrize("kind", [ClipPPOLoss, KLPENPPOLoss, PPOLoss])
 def test_many_epochs_on_one_batch_stay_near_unless_unrestrained(kind):
     actor, _ = tabular()
-    loss, steps = kind(actor, entropy_bonus=False), episodes(actor, 256)
+    options = {"beta": 10.0} if kind is KLPENPPOLoss else {}  # which holds for the whole batch
+    loss, steps = kind(actor, entropy_bonus=False, **options), episodes(actor, 256)
     steps["advantage"] = 2.0 * steps["action"][..., 1:] - 1
     optimizer = torch.optim.SGD(loss.parameters(), 0.1)
     for _ in range(100):
@@ -186,9 +187,11 @@ def test_the_penalty_uses_this_call_s_beta_and_beta_can_recover():
     new = loss.actor_network.get_dist(steps.copy())
     expected = 3 * distributions.kl_divergence(FixedNoise(steps["loc"], steps["scale"]), new).mean()
     assert_close(gradients(loss(steps)["loss_objective"], loss), gradients(expected, loss))
+    loss.end_batch()
     assert loss.beta == 6
     loss.beta = 1e-45
     loss(act(loss.actor_network, steps))
+    loss.end_batch()
     assert loss.beta == 1e-12
 
 

@@ -39,6 +39,7 @@ def test_figures_and_beta_on_a_flat_batch(name):
     for steps in (estimated(9), estimated(9)):
         expected = {key: x.mean() for key, x in theirs(steps.clone()).items()}
         assert_close(ours(steps).to_dict(), expected, **TOLERANCE)
+        ours.end_batch()  # TorchRL takes each call for a batch
 
 
 @pytest.mark.parametrize("agents", [(), (3,)])

@@ -12,6 +12,7 @@ from tensordict import TensorDictBase
 
 from torchrl_modules_ref._core.checks import check_format, check_positive_int
 from torchrl_modules_ref._core.modes import ExplorationType
+from torchrl_modules_ref._core.rounds import begin_batch
 from torchrl_modules_ref.collectors import weights
 from torchrl_modules_ref.collectors.runner import Collected, EnvSource, Recipe
 from torchrl_modules_ref.collectors.trajectories import IDS, Numbering, split
@@ -128,6 +129,7 @@ class BaseCollector:
             compile_policy,
             bool(auto_register_policy_transforms),
         )
+        self._explores = recipe.exploration_type in (ExplorationType.RANDOM, None)
         self._open(recipe, storing_device)
         try:
             self._round_batch_size()
@@ -161,6 +163,8 @@ class BaseCollector:
             raise ValueError("The policy came from a policy_factory, so pass the new weights.")
         self._check_open()
         if source is not None and not self._acts_with(source):
+            if self._explores and source is not self._source:
+                begin_batch(source)
             snapshot = weights.snapshot(source, self._source)
             with self.pause():
                 self._runners.set_weights(snapshot, every if workers is None else workers)
@@ -300,6 +304,8 @@ class BaseCollector:
             raise RuntimeError(f"This {type(self).__name__} has been shut down. Make a new one.")
 
     def _deliver(self) -> TensorDictBase | None:
+        if self._explores:
+            begin_batch(self._source)
         if self.pre_collect_hook is not None:
             self.pre_collect_hook()
         if self._updates_itself and self._source is not None:

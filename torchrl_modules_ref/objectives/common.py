@@ -57,6 +57,8 @@ class LossModule(ModuleWithCoefficients, TwinOwner, metaclass=Hooking):
             ``("collector", "mask")`` and ``"shifted_valid"`` where present, and ``None`` no mask.
         targets_updated_by_hand: Set it if no :class:`TargetNetUpdater` moves the targets. Otherwise
             the loss stops after 1,000 training calls in which nothing has changed them.
+        on_policy: Whether a :class:`~torchrl_modules_ref.modules.NoisyLinear` in the actor runs on
+            the noise that acted, as a likelihood ratio needs, and not on a new draw.
         estimated_network: The name of the network that the loss's estimator gets as its critic.
         renamed_state: Keys that another library saves, each with the key to load it into.
 
@@ -104,6 +106,7 @@ class LossModule(ModuleWithCoefficients, TwinOwner, metaclass=Hooking):
     scalar_output_mode: str | None = None
     trained_terms: list[str] | None = None
     targets_updated_by_hand = False
+    on_policy = False
     _AcceptedKeys: ClassVar[type]
     _scalars: Sequence[str] = ()
     _target_watch: TargetWatch | None = None

@@ -196,7 +196,8 @@ class DDPGLoss(LossModule):
             False
         """
         step = encoded or Step(self, tensordict)
-        return step.reduce(-self.critic.frozen(step, self._action(self.actor, step))), {}
+        action = self.actor.differentiable(step, self._action(self.actor, step))
+        return step.reduce(-self.critic.frozen(step, action)), {}
 
     def _action(self, actor: NetworkView, states: States) -> Action:
         outputs = actor.outputs(states)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -14,7 +14,10 @@ from torchrl_modules_ref._core.checks import check_positive_int
 from torchrl_modules_ref._core.compat.entries import look_up
 from torchrl_modules_ref._core.compat.tracing import is_traced
 from torchrl_modules_ref._core.keys import Key, as_key, flat_keys, key_path
+from torchrl_modules_ref._core.noise import keep_noise_for_each_batch
+from torchrl_modules_ref._core.rounds import BatchWatch
 from torchrl_modules_ref.functional import clipped_value_loss, distance_loss
+from torchrl_modules_ref.objectives._sampling import SamplingCheck
 from torchrl_modules_ref.objectives.common import LossModule
 from torchrl_modules_ref.objectives.toolkit import Step, StepKeys, aligned, entropy, log_prob
 from torchrl_modules_ref.objectives.toolkit.likelihoods import (
@@ -24,6 +27,7 @@ from torchrl_modules_ref.objectives.toolkit.likelihoods import (
     joint,
     policy_keys,
     sample_dims,
+    samplers,
 )
 from torchrl_modules_ref.objectives.value import TD0Estimator, ValueEstimatorBase, VTrace
 from torchrl_modules_ref.objectives.value.choice import ValueEstimators
@@ -50,6 +54,11 @@ class PolicyGradientLoss(LossModule):
         clip_value: How far :math:`V(s)` may move from the stored ``"state_value"`` and still gain.
         delay_actor: Whether to keep a target actor.
         delay_value: Whether the loss's estimator takes the next values from a target critic.
+
+    Attributes:
+        needs_sampled_actions: Whether to refuse first batches in which each action is the policy's
+            deterministic one, beyond chance, or in which a collector has stored other actions than
+            the policy drew. Neither holds the policy's gradient.
 
     Examples:
         The action has probability 1/4. With no advantage in the batch, the estimator works one out.
@@ -80,7 +89,10 @@ class PolicyGradientLoss(LossModule):
     tensor_keys: default_keys
     default_value_estimator = ValueEstimators.GAE
     estimated_network = "critic_network"
+    on_policy = True
+    needs_sampled_actions = True
     entropy_bonus = False
+    _batch_watch: BatchWatch | None = None
     clip_value: Tensor
     entropy_coeff: Tensor
 
@@ -101,6 +113,8 @@ class PolicyGradientLoss(LossModule):
         self.configure(reduction, use_prioritized_weights=False, loss_function=loss_critic_type)
         self.actor = self.add_network("actor_network", actor_network, target=delay_actor)
         self.set_keys(**policy_keys(actor_network))
+        keep_noise_for_each_batch(actor_network)
+        self._check_sampling = SamplingCheck()
         self.has_critic, self.clips_value = critic_network is not None, clip_value is not None
         if critic_network is not None:
             self.critic = self.add_network(
@@ -139,6 +153,20 @@ class PolicyGradientLoss(LossModule):
             self.register_coeff_buffer(name, value, device=self.weights_device)
         return ["entropy", "loss_entropy", *["composite_entropy"] * (len(actions) > 1)] * enabled
 
+    def watch_batches(self) -> None:
+        """Has :meth:`end_batch` called whenever the actor goes on to collect another batch."""
+        self._batch_watch = BatchWatch(samplers(self.actor.members[0]), self.end_batch)
+
+    def end_batch(self) -> None:
+        """Ends the training on one collected batch. A loss that adapts something overrides it."""
+        if self._batch_watch is not None:
+            self._batch_watch.is_attended = True
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        if self._batch_watch is not None:  # the state may be from before its batch had ended
+            self._batch_watch.has_trained = True
+        super()._load_from_state_dict(*args)
+
     @property
     def in_keys(self) -> list[Key]:
         """The keys that the loss reads. Those under ``"next"`` serve only to estimate advantages."""
@@ -163,6 +191,10 @@ class PolicyGradientLoss(LossModule):
         """Returns the steps with their advantages, the policy, and V(s) if that had to be computed."""
         step, keys = Step(self, tensordict), self.tensor_keys
         policy = self.actor.policy(step)
+        if self.needs_sampled_actions:
+            self._check_sampling(self.actor, step, policy, flat_keys(keys.sample_log_prob))
+        if self._batch_watch is not None and torch.is_grad_enabled():
+            self._batch_watch.note_training(type(self).__name__)
         if look_up(step.data, keys.advantage) is not None:
             return step, policy, None
         estimator, steps, value = self.value_estimator, step.data.copy(), None

@@ -16,9 +16,10 @@ _STALL = 1e-3
 class TargetNetUpdater:
     """The base class of the updaters. A subclass implements ``_step(source, target)``.
 
-    Buffers, such as batch statistics, are updated along with the weights. Making an updater copies
-    the networks to their targets, unless those have been loaded or updated before, so a checkpoint
-    may be loaded before or after.
+    Buffers, such as batch statistics, are updated along with the weights, but a target has its own
+    noise: each step calls the ``reset_noise()`` of any noisy layer that you wrote. Making an updater
+    copies the networks to their targets, unless those have been loaded or updated before, so a
+    checkpoint may be loaded before or after.
 
     Args:
         loss_module: The loss whose targets to update.
@@ -67,6 +68,9 @@ class TargetNetUpdater:
                 loss._targets_are_new = False
         self._attend()
         self._update()
+        for loss in self._losses:
+            for target in loss._targets():
+                target.reset_noise()
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the updater's own state. The targets are in the loss's state dict."""

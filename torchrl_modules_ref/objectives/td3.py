@@ -174,7 +174,7 @@ class TD3Loss(LossModule):
     def actor_loss(self, tensordict: TensorDictBase, *, encoded: Step | None = None) -> Part:
         """Returns the actor's loss, and ``"state_action_value_actor"``."""
         step = encoded or Step(self, tensordict)
-        action = self.actor.read(step)
+        action = self.actor.differentiable(step, self.actor.read(step))
         q = self.critics.frozen(step, action, only=[0])
         values, others = q.detach(), list(range(1, self.num_qvalue_nets))
         if others:  # for the logs

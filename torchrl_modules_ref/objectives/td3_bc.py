@@ -128,7 +128,7 @@ class TD3BCLoss(TD3Loss):
     def actor_loss(self, tensordict: TensorDictBase, *, encoded: Step | None = None) -> Part:
         """Returns the actor's loss, and ``"state_action_value_actor"``, ``"bc_loss"`` and ``"lmbd"``."""
         step = encoded or Step(self, tensordict)
-        action, stored = self.actor.read(step), step.action
+        action, stored = self.actor.differentiable(step, self.actor.read(step)), step.action
         (q,) = self.critics.frozen(step, action, only=[0])
         check_same_shape(self.tensor_keys.action, stored, "the actor's action", action)
         losses, distance, lmbd = td3_bc_loss(q, action, stored, self.alpha, step.mask(q))

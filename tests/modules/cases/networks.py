@@ -76,10 +76,12 @@ CASES = {
     "VmapModule loop": Case(vmapped(0, True), data((3, 4), x=2)),
     "NoisyLinear": Case(lambda p: p.NoisyLinear(3, 2), normal((5, 3)), exports=True),
     "NoisyLinear training": Case(
-        lambda p: p.NoisyLinear(3, 2, use_exploration_type=False), normal((5, 3))
+        lambda p: p.NoisyLinear(3, 2, use_exploration_type=False).apply(p.reset_noise),
+        normal((5, 3)),
     ),
     "NoisyLazyLinear": Case(
-        lambda p: p.NoisyLazyLinear(2, False, use_exploration_type=False), normal((5, 3))
+        lambda p: p.NoisyLazyLinear(2, False, use_exploration_type=False).apply(p.reset_noise),
+        normal((5, 3)),
     ),
     "MLP noisy": Case(lambda p: p.MLP(None, 2, 1, layer_class=p.NoisyLinear), normal((5, 3))),
     "MultiAgentNetBase": Case(lambda p: custom(p, **OWN), AGENTS, exports=True),

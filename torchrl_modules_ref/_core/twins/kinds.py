@@ -18,6 +18,7 @@ from torchrl_modules_ref._core.compat.modules import (
     share_buffers,
 )
 from torchrl_modules_ref._core.compat.tracing import has_hooks
+from torchrl_modules_ref._core.noise import Noisy
 from torchrl_modules_ref._core.twins.base import Pair, Refused, Twin, outside_modules
 
 
@@ -85,13 +86,31 @@ class Target(Twin):
                 target.register_forward_pre_hook(_RunLazySource(self, source), prepend=True)
 
     def tensor_pairs(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yields each initialised tensor of the networks with its target."""
+        """Yields each initialised tensor of the networks with its target. Noise is each one's own."""
         self.refresh()
         for pair in self.pairs:
             targets = buffer_slots(pair.copy)
+            noise = pair.source.noise_names if isinstance(pair.source, Noisy) else ()
             for name, tensor in own_tensors(pair.source).items():
-                if name in targets and not is_lazy(tensor):
+                if name in targets and name not in noise and not is_lazy(tensor):
                     yield tensor, targets[name]
+
+    def reset_noise(self) -> None:
+        """Has the user's own noisy layers draw, since nothing says which buffers are their noise."""
+        for pair in self.pairs:
+            if isinstance(pair.copy, Noisy):
+                if pair.copy.schedule.by_hand:  # a subclass may read only the buffers
+                    pair.copy._redraw()
+            elif hasattr(pair.kind, "reset_noise") and buffer_slots(pair.source):
+                pair.copy.reset_noise()  # type: ignore[operator]
+
+    def take_acting_noise(self) -> None:
+        """Copies a policy's noise, so that a ratio of the two compares only their weights."""
+        for pair in self.pairs:
+            if isinstance(pair.source, Noisy) and pair.source.schedule.per_batch:
+                for name in pair.source.noise_names:
+                    if (noise := buffer_slots(pair.source)[name]) is not None:
+                        buffer_slots(pair.copy)[name].copy_(noise)
 
     def initialise(self, source: nn.Module, *args: Any) -> None:
         """Gives a lazy target its network's first weights, or it would draw its own."""

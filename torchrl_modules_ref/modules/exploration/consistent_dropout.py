@@ -1,19 +1,25 @@
 """Dropout whose mask is stored, so that it can be used again."""
 
 import uuid
+import weakref
 from collections.abc import Sequence
 
 import torch
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from torchrl_modules_ref._core.checks import check_unit_interval, require
 from torchrl_modules_ref._core.compat.entries import look_up, put
+from torchrl_modules_ref._core.compat.tracing import is_traced
 from torchrl_modules_ref._core.dispatching import dispatched
-from torchrl_modules_ref._core.keys import as_keys
+from torchrl_modules_ref._core.keys import as_keys, key_path
 from torchrl_modules_ref.data import Unbounded
 from torchrl_modules_ref.envs import TensorDictPrimer
+
+# For each mask under a default key, the module that last applied it, and to which input.
+_APPLIED = WeakIdKeyDictionary()
 
 
 def _fits(shape: torch.Size, target: torch.Size) -> bool:
@@ -80,7 +86,7 @@ class ConsistentDropoutModule(TensorDictModuleBase):
     Args:
         p: The probability of dropping an element.
         in_keys: The key of the input, or a list of that and the mask's key. By default the mask
-            gets a unique name, so name it if stored data must outlive the module.
+            is named after the input and the output: ``"mask_x_y"``, or in place ``"mask_x"``.
         out_keys: The keys of the output and the mask, likewise. Defaults to ``in_keys``.
         input_shape: The shape of the input without the batch, for the primer.
         input_dtype: The dtype of the input, for the primer.
@@ -95,7 +101,11 @@ class ConsistentDropoutModule(TensorDictModuleBase):
         >>> dropout = ConsistentDropoutModule(0.5, ["x", "mask"])
         >>> dropout(TensorDict(x=[2.0, 3.0], mask=[0.0, 2.0]))["x"]
         tensor([0., 6.])
+        >>> ConsistentDropoutModule(0.5, "x", "y").out_keys
+        ['y', 'mask_x_y']
     """
+
+    _identity: str | None = None  # which copies share; None if the user has named the mask
 
     def __init__(
         self,
@@ -110,7 +120,11 @@ class ConsistentDropoutModule(TensorDictModuleBase):
         written = read if out_keys is None else as_keys(out_keys, "out_keys")
         if not {len(read), len(written)} <= {1, 2}:
             raise ValueError(f"Give one key, or that and the mask's, got {read} and {written}.")
-        mask_key = [*read[1:], *written[1:], f"mask_{uuid.uuid4().hex[:12]}"][0]
+        if named := [*read[1:], *written[1:]]:
+            mask_key = named[0]
+        else:
+            parts = [part for key in dict.fromkeys(read + written) for part in key_path(key)]
+            mask_key, self._identity = "_".join(["mask", *parts]), uuid.uuid4().hex
         self.in_keys, self.out_keys = [*read, mask_key][:2], [*written, mask_key][:2]
         self.input_shape, self.input_dtype = input_shape, input_dtype
         self.consistent_dropout = ConsistentDropout(p)
@@ -121,10 +135,25 @@ class ConsistentDropoutModule(TensorDictModuleBase):
         x = require(tensordict, self.in_keys[0], self, "Add that entry, or change in_keys.")
         dropout, (output_key, mask_key) = self.consistent_dropout, self.out_keys_source
         if dropout.training:
-            x, mask = dropout(x, look_up(tensordict, self.in_keys[1]))
+            if (mask := look_up(tensordict, self.in_keys[1])) is None:
+                mask = dropout.make_mask(input=x)
+            self._claim(mask, x)
+            x, mask = dropout(x, mask)
             tensordict.set(mask_key, mask)
         put(tensordict, output_key, x)
         return tensordict
+
+    def _claim(self, mask: Tensor, x: Tensor) -> None:
+        """Refuses a mask that another module, with the same keys, has used on another input."""
+        if is_traced() or self._identity is None:
+            return
+        owner, used_on = _APPLIED.get(mask, (self._identity, None))
+        if owner != self._identity and used_on() is not x:
+            raise ValueError(
+                f"Two ConsistentDropoutModules would share the mask {self.in_keys[1]!r}. Name each "
+                f"one's mask, as in in_keys=[{self.in_keys[0]!r}, 'second_mask']."
+            )
+        _APPLIED[mask] = self._identity, weakref.ref(x)
 
     def make_tensordict_primer(self) -> TensorDictPrimer:
         """Returns the transform that draws a mask at each reset."""

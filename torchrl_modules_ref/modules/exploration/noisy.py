@@ -1,6 +1,7 @@
 """Linear layers with learnt noise in their weights."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +9,9 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter, is_lazy
 
 from torchrl_modules_ref._core.checks import check_positive_int
+from torchrl_modules_ref._core.compat.tensordict_nn import on_other_tensors
 from torchrl_modules_ref._core.modes import ExplorationType, exploration_type, thread_modes
+from torchrl_modules_ref._core.noise import Noisy, Schedule, replays_noise
 
 
 class _LazyNoise(UninitializedBuffer):
@@ -19,7 +22,7 @@ class _LazyNoise(UninitializedBuffer):
         return _LazyNoise(**like)
 
 
-class NoisyLinear(nn.Linear):
+class NoisyLinear(nn.Linear, Noisy):
     r"""A linear layer that explores through noise in its weights (Fortunato et al., 2018).
 
     .. math::
@@ -28,7 +31,12 @@ class NoisyLinear(nn.Linear):
         \qquad \varepsilon^w_{ij} = f(u_i) f(v_j), \quad \varepsilon^b_i = f(u_i)
 
     Here :math:`u` and :math:`v` are standard normal, and :math:`f(z) = \operatorname{sgn}(z)
-    \sqrt{|z|}`. The noise stays the same until :meth:`reset_noise`.
+    \sqrt{|z|}`. All the rows of a call share one draw.
+
+    - Each call draws anew: each action, and in a loss the network and its target apart.
+    - A :class:`ProbabilisticActor` keeps its noise until a loss has trained it and it explores again.
+      So an on-policy loss scores a batch with the noise that acted.
+    - Once you call :meth:`reset_noise`, the layer acts on one draw from each such call to the next.
 
     Args:
         in_features: The input width.
@@ -42,12 +50,17 @@ class NoisyLinear(nn.Linear):
             inside a loss in training mode, so that σ learns. If false, it is on in training mode.
 
     Examples:
-        With μ = 1, σ = 2 and ε = 3, the weight and the bias are 1 without noise and 7 with it.
+        Two calls differ. With μ = 1, σ = 2 and a kept ε = 3, the weight and the bias are 1 without
+        noise and 7 with it.
 
         >>> import torch
         >>> from torchrl_modules_ref.envs import set_exploration_type
         >>> from torchrl_modules_ref.modules import NoisyLinear
         >>> layer = NoisyLinear(1, 1).requires_grad_(False)
+        >>> with set_exploration_type("random"):
+        ...     layer(torch.ones(1)).equal(layer(torch.ones(1)))
+        False
+        >>> layer.reset_noise()  # from now on it keeps its noise
         >>> for name, tensor in layer.state_dict().items():
         ...     _ = tensor.fill_({"mu": 1, "sigma": 2, "epsilon": 3}[name.split("_")[1]])
         >>> layer(torch.tensor([10.0]))
@@ -63,6 +76,7 @@ class NoisyLinear(nn.Linear):
     bias_mu: Tensor
     bias_sigma: Tensor
     bias_epsilon: Tensor
+    noise_names = ("weight_epsilon", "bias_epsilon")
 
     def __init__(
         self,
@@ -80,6 +94,7 @@ class NoisyLinear(nn.Linear):
         self.out_features = check_positive_int("out_features", out_features)
         self.std_init = std_init
         self.use_exploration_type = use_exploration_type is not False
+        self.schedule = Schedule()
         like: dict[str, Any] = {"device": device, "dtype": dtype}
         for part, shape in self._shapes().items():
             if part == "bias" and not bias:
@@ -91,6 +106,9 @@ class NoisyLinear(nn.Linear):
             noise = _LazyNoise(**like) if lazy else torch.empty(shape, **like)
             self.register_buffer(f"{part}_epsilon", noise)
         self.reset_parameters()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"schedule": Schedule()} | state)
 
     def _shapes(self) -> dict[str, tuple[int, ...]]:
         return {"weight": (self.out_features, self.in_features), "bias": (self.out_features,)}
@@ -105,38 +123,74 @@ class NoisyLinear(nn.Linear):
         if self.bias_mu is not None:
             nn.init.uniform_(self.bias_mu, -bound, bound)
             nn.init.constant_(self.bias_sigma, self.std_init * self.out_features**-0.5)
-        self.reset_noise()
+        self._redraw()
 
     def reset_noise(self) -> None:
-        """Draws new noise."""
+        """Draws new noise, on which the layer acts until the next call of this method."""
+        self.schedule.by_hand = True
+        self._keep(self._factorised)
+
+    def _redraw(self) -> None:
+        self._keep(self._draw)
+
+    def _keep(self, draw: Callable[[], tuple[Tensor, Tensor]]) -> None:
         if is_lazy(self.weight_epsilon):
             return
-        *agents, rows, columns = self.weight_epsilon.shape  # multi-agent networks stack weights
-        normal = self.weight_epsilon.new_empty(*agents, rows + columns).normal_()
-        u, v = (normal.sign() * normal.abs().sqrt()).split([rows, columns], -1)
-        torch.mul(u.unsqueeze(-1), v.unsqueeze(-2), out=self.weight_epsilon)
+        weight_noise, bias_noise = draw()
+        self.weight_epsilon.copy_(weight_noise)
         if self.bias_epsilon is not None:
-            self.bias_epsilon.copy_(u)
+            self.bias_epsilon.copy_(bias_noise)
+
+    def _draw(self) -> tuple[Tensor, Tensor]:
+        if type(self).reset_noise is NoisyLinear.reset_noise:
+            return self._factorised()
+        # A subclass writes its own kind of noise into the buffers, so it gets spare ones.
+        spare = {
+            id(x): x.clone() for x in (self.weight_epsilon, self.bias_epsilon) if x is not None
+        }
+        layer = cast(NoisyLinear, on_other_tensors(self, spare))
+        layer.schedule = Schedule()
+        layer.reset_noise()
+        return layer.weight_epsilon, layer.bias_epsilon
+
+    def _factorised(self) -> tuple[Tensor, Tensor]:
+        like = self.weight_epsilon
+        *agents, rows, columns = like.shape  # multi-agent networks stack weights
+        normal = torch.randn(*agents, rows + columns, dtype=like.dtype, device=like.device)
+        u, v = (normal.sign() * normal.abs().sqrt()).split([rows, columns], -1)
+        return u.unsqueeze(-1) * v.unsqueeze(-2), u
 
     def _is_noisy(self) -> bool:
         if not self.use_exploration_type:
             return self.training
-        learning = self.training and thread_modes.in_loss
-        return learning or exploration_type() is ExplorationType.RANDOM
+        if exploration_type() is ExplorationType.RANDOM:
+            return True
+        acted = self.schedule.per_batch and replays_noise()  # as it does in evaluation mode too
+        return thread_modes.in_loss and (self.training or acted)
+
+    def _in_force(self) -> tuple[Tensor, Tensor | None]:
+        if not self._is_noisy():
+            return self.weight_mu, self.bias_mu
+        if thread_modes.in_loss:
+            self._note_training()
+        elif exploration_type() is ExplorationType.RANDOM:
+            self._renew()
+        kept = self.weight_epsilon, self.bias_epsilon
+        weight_noise, bias_noise = kept if self._keeps_noise() else self._draw()
+        weight = torch.addcmul(self.weight_mu, self.weight_sigma, weight_noise)
+        if self.bias_mu is None:
+            return weight, None
+        return weight, torch.addcmul(self.bias_mu, self.bias_sigma, bias_noise)
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
-        """The weight in force: with noise or without."""
-        if not self._is_noisy():
-            return self.weight_mu
-        return torch.addcmul(self.weight_mu, self.weight_sigma, self.weight_epsilon)
+        """The weight that a call would use: with noise or without."""
+        return self._in_force()[0]
 
     @property
     def bias(self) -> Tensor | None:  # type: ignore[override]
-        """The bias in force: with noise or without."""
-        if self.bias_mu is None or not self._is_noisy():
-            return self.bias_mu
-        return torch.addcmul(self.bias_mu, self.bias_sigma, self.bias_epsilon)
+        """The bias that a call would use: with noise or without."""
+        return self._in_force()[1]
 
     def forward(self, input: Tensor) -> Tensor:
         """Applies the weight and the bias in force."""
@@ -145,7 +199,7 @@ class NoisyLinear(nn.Linear):
                 f"NoisyLinear has in_features={self.in_features}, but its input has shape "
                 f"{list(input.shape)}. Build it with that width, or use NoisyLazyLinear."
             )
-        return nn.functional.linear(input, self.weight, self.bias)
+        return nn.functional.linear(input, *self._in_force())
 
 
 class NoisyLazyLinear(LazyModuleMixin, NoisyLinear):
@@ -196,6 +250,9 @@ class NoisyLazyLinear(LazyModuleMixin, NoisyLinear):
 
 def reset_noise(layer: nn.Module) -> None:
     """Draws new noise for a layer that has some. For a network, use ``network.apply(reset_noise)``.
+
+    A :class:`NoisyLinear` draws its own noise until the first such call. After that it acts on each
+    draw until the next, so that it can explore with one for a whole episode.
 
     Args:
         layer: Any module. It is left alone unless it has a ``reset_noise`` method.

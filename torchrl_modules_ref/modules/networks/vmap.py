@@ -4,6 +4,9 @@ import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 
+from torchrl_modules_ref._core.modes import ExplorationType, exploration_type, thread_modes
+from torchrl_modules_ref._core.noise import renew_noise
+
 
 class VmapModule(TensorDictModuleBase):
     """Runs a module on each slice of a batch dimension, all at once, with ``torch.vmap``.
@@ -50,6 +53,8 @@ class VmapModule(TensorDictModuleBase):
                 f"{list(tensordict.batch_size)}. Set its batch_size, or another vmap_dim."
             )
         dim %= tensordict.ndim
+        if exploration_type() is ExplorationType.RANDOM and not thread_modes.in_loss:
+            renew_noise(self.module)
         inputs = tensordict.select(*self.in_keys, strict=False)
         if self.mock:
             outputs = torch.stack([self._outputs(part) for part in inputs.unbind(dim)], dim)

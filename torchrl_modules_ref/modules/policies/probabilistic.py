@@ -30,6 +30,8 @@ from torchrl_modules_ref._core.compat.tensordict_nn import (
     value_of,
 )
 from torchrl_modules_ref._core.keys import as_keys, key_path
+from torchrl_modules_ref._core.noise import keep_noise_for_each_batch
+from torchrl_modules_ref._core.rounds import note_draw
 from torchrl_modules_ref.data import Bounded, Composite, TensorSpec
 from torchrl_modules_ref.modules.distributions.delta import Delta
 from torchrl_modules_ref.modules.distributions.foreign import (
@@ -130,10 +132,12 @@ class SafeProbabilisticModule(WithSpecs, FinishingSampler):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Writes a value of the distribution, and its log-probability if that was asked for."""
-        keys = self.dist_sample_keys
+        keys, mode = self.dist_sample_keys, interaction_type() or self.default_interaction_type
+        if mode is InteractionType.RANDOM:
+            note_draw(self)
         if not (is_plain_call(args, kwargs) and self._is_plain() and len(keys) == 1):
             return self._forward(*args, **kwargs)
-        data, mode = args[0], interaction_type() or self.default_interaction_type
+        data = args[0]
         dist = self.get_dist(data)
         if mode is InteractionType.RANDOM:
             value = dist.rsample() if dist.has_rsample else dist.sample()
@@ -213,6 +217,7 @@ class SafeProbabilisticTensorDictSequential(SpecsOfParts, ProbabilisticTensorDic
 
     def __init__(self, *modules: TensorDictModuleBase, partial_tolerant: bool = False) -> None:
         super().__init__(*modules, partial_tolerant=partial_tolerant)
+        keep_noise_for_each_batch(self)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Runs the modules in order."""

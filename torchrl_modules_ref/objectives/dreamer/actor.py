@@ -108,6 +108,7 @@ class DreamerActorLoss(LossModule):
         self.actor = self.add_network("actor_model", actor_model)
         self.model_based_env = env = model_based_env
         env.any_done(env.full_done_spec.zero())  # or compiled code would see it set itself up
+        self._actions = [key for key in self.actor.out_keys if key in ("action", *env.action_keys)]
         vars(self)["value_model"] = value_model  # not a child: its own loss trains and saves it
         self.world, self.critic = (
             Network(_Dynamics(env)).frozen,
@@ -162,6 +163,7 @@ class DreamerActorLoss(LossModule):
         with set_interaction_type(ExplorationType.RANDOM, thread_local=True):
             for _ in range(self.imagination_horizon):
                 acted = self.actor.outputs(States(state, start.keys, start.reader))
+                self.actor.differentiable(start, {key: acted.read(key) for key in self._actions})
                 steps.append(self.world.outputs(acted).data)
                 state = steps[-1].get("next").select(*self.in_keys)
         return torch.stack(steps, start.data.ndim)

@@ -26,10 +26,11 @@ class KLPENPPOLoss(PPOLoss):
 
     .. math:: L_\pi = -r A + \beta \, \mathrm{KL}\big(\mu(\cdot \mid s) \,\|\, \pi(\cdot \mid s)\big)
 
-    After each call, :math:`\beta` grows if the mean divergence is above :math:`1.5 d`, and shrinks
-    if it is below :math:`d / 1.5`. It stays between :math:`10^{-12}` and :math:`10^{12}`. With
-    ``delay_actor``, the divergence is from the target actor. The other terms are those of
-    :class:`PPOLoss`.
+    :math:`\beta` adapts once for each collected batch, in :meth:`end_batch`. It grows if the
+    divergence has ended above :math:`1.5 d`, and shrinks if below :math:`d / 1.5`. The paper measures
+    that in a further pass. Here it is the mean over about the last tenth of the batch's training
+    calls. :math:`\beta` stays between :math:`10^{-12}` and :math:`10^{12}`. With ``delay_actor``, the
+    divergence is from the target actor. The other terms are those of :class:`PPOLoss`.
 
     Args:
         actor_network: A probabilistic actor.
@@ -68,7 +69,8 @@ class KLPENPPOLoss(PPOLoss):
         >>> for d in (0.09, 0.1, 0.2, 0.22):
         ...     loss.reset()
         ...     loss.dtarg = d
-        ...     _ = loss(data)
+        ...     _ = loss(data), loss(data)
+        ...     loss.end_batch()
         ...     print(loss.beta.item(), end=" ")
         30.0 10.0 10.0 2.5
 
@@ -87,6 +89,8 @@ class KLPENPPOLoss(PPOLoss):
 
     beta: Tensor
     dtarg: Tensor
+    recent_kl: Tensor
+    batch_calls: Tensor
 
     def __init__(
         self,
@@ -109,7 +113,10 @@ class KLPENPPOLoss(PPOLoss):
         self.increment, self.decrement, self._first_beta = increment, decrement, float(beta)
         self.samples_mc_kl = check_positive_int("samples_mc_kl", samples_mc_kl)
         self.register_coeff_buffer("dtarg", dtarg)
-        self.register_coeff_buffer("beta", beta, dtype=torch.float32)  # which a call changes
+        for name, value in {"beta": beta, "recent_kl": 0, "batch_calls": 0}.items():
+            self.register_coeff_buffer(name, value, dtype=torch.float32)  # which training changes
+        if (increment, decrement) != (1, 1):
+            self.watch_batches()
         first, *others = self.out_keys
         self.out_keys = [first, "kl", *others]
 
@@ -120,14 +127,30 @@ class KLPENPPOLoss(PPOLoss):
         return list(dict.fromkeys([*super().in_keys, *stored]))
 
     def objective(self, step: Step, scores: PPOLoss.Scores) -> Part:
-        r"""Returns :math:`L_\pi` for each step and the mean divergence, and adapts β."""
+        r"""Returns :math:`L_\pi` for each step and the mean divergence, which it notes."""
         mu = scores.target or self.actor.stored_policy(step)
         kl = divergence(mu, scores.policy, self.samples_mc_kl)
         losses = kl_penalized_loss(scores.log_ratio, scores.advantage, kl, snapshot(self.beta))
         mean = step.average(kl)
-        self.beta.copy_(adapted_beta(self.beta, mean, self.dtarg, self.increment, self.decrement))
+        if torch.is_grad_enabled():
+            # A mean with polynomial decay (Shamir and Zhang, 2013), which needs no count beforehand.
+            share = 10 / (self.batch_calls.add_(1) + 9)
+            self.recent_kl.add_(share * (mean - self.recent_kl))
         return losses, {"kl": mean}
+
+    def end_batch(self) -> None:
+        """Adapts β, if the loss has trained since it last did.
+
+        The loss calls this when its actor next samples an action, or a collector starts a batch for
+        it. Call it yourself, after each batch's last epoch, where the steps come from elsewhere.
+        """
+        super().end_batch()
+        beta = adapted_beta(self.beta, self.recent_kl, self.dtarg, self.increment, self.decrement)
+        self.beta.copy_(beta.where(self.batch_calls > 0, self.beta))
+        self.recent_kl.zero_()
+        self.batch_calls.zero_()
 
     def reset(self) -> None:
         """Gives β its first value again."""
+        self.end_batch()
         self.beta.fill_(self._first_beta)

@@ -281,4 +281,4 @@ class PPOLoss(PolicyGradientLoss):
         return aligned(key, advantage, samples)
 
     def reset(self) -> None:
-        """Restores what a loss adapts as it is called. Only :class:`KLPENPPOLoss` adapts anything."""
+        """Restores what a loss adapts as it trains. Only :class:`KLPENPPOLoss` adapts anything."""

@@ -1,7 +1,7 @@
 """A handle on a network or an ensemble: live, frozen, or its target."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -24,12 +24,14 @@ from torchrl_modules_ref.objectives.toolkit.running import (
     memories,
     outputs_of,
 )
+from torchrl_modules_ref.objectives.toolkit.states import Action, States
 from torchrl_modules_ref.objectives.toolkit.step import Step
 from torchrl_modules_ref.objectives.toolkit.stored import has_gradients
 from torchrl_modules_ref.objectives.toolkit.view import EncodedStep, NetworkView
 
 # One network, the members of an ensemble, or a function that builds a member.
 Networks: TypeAlias = nn.Module | Sequence[nn.Module] | Callable[[], nn.Module]
+Drawn = TypeVar("Drawn", bound=Action)
 
 
 class Network(NetworkView):
@@ -141,6 +143,20 @@ class Network(NetworkView):
     def reads(self, key: Key) -> bool:
         """Whether an entry is among ``in_keys``, or inside a nested tensordict that is."""
         return any(key_path(key)[: len(path)] == path for path in map(key_path, self.in_keys))
+
+    def differentiable(self, states: States, action: Drawn) -> Drawn:
+        """Returns this actor's action, and refuses one through which it could not learn."""
+        if not torch.is_grad_enabled() or is_traced():
+            return action
+        parts = states.parts_of(action)
+        learns = any(x.requires_grad for x in parts.values())
+        if parts and not learns and any(x.requires_grad for x in self.parameters()):
+            raise ValueError(
+                f"{states.reader} trains its actor through the action, but {list(parts)} has no "
+                "gradient, as after an argmax or from a Categorical. Use a differentiable action, such "
+                "as a TanhNormal's, or a loss for discrete actions."
+            )
+        return action
 
     def parameters(self) -> list[nn.Parameter]:
         """Lists the weights of the first member, with those of the modules whose methods it wraps."""

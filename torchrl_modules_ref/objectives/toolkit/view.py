@@ -12,6 +12,7 @@ from torchrl_modules_ref._core.checks import check_same_shape
 from torchrl_modules_ref._core.compat.modules import swapped
 from torchrl_modules_ref._core.compat.tracing import is_traced
 from torchrl_modules_ref._core.keys import Key, flat_keys
+from torchrl_modules_ref._core.noise import replays_noise
 from torchrl_modules_ref._core.twins.base import Twin
 from torchrl_modules_ref._core.twins.kinds import Frozen, Member, Target
 from torchrl_modules_ref.objectives.toolkit.candidates import Encoded
@@ -193,6 +194,8 @@ class NetworkView:
         if isinstance(twin, Target):
             for index in chosen:
                 twin.initialise(twin.sources[index], states.data)
+            if replays_noise():
+                twin.take_acting_noise()
         with torch.set_grad_enabled(self.learns and torch.is_grad_enabled()), self._in_trace():
             return [function(i, modules[i], twin or self._member(i)) for i in chosen]
 
