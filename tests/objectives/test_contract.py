@@ -204,7 +204,7 @@ def test_threads_share_a_loss_while_another_acts(case):
     for index, steps in enumerate(batches):
         # An adaptive coefficient may have taken any number of its steps. Otherwise these are equal.
         alone = case.build().train(not case.mixes_rows)
-        serial = [learn(alone, steps) for _ in learnt]
+        serial = [(learn(alone, steps), act(alone))[0] for _ in learnt]
         assert all(any(is_close(x, one) for one in serial) for x in learnt[index::2])
 
 

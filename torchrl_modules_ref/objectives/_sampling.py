@@ -46,9 +46,7 @@ class SamplingCheck:
         actions = [look_up(step.data, key) for key in keys]
         if len(keys) != len(heads(policy)) or not all(map(_is_readable, actions)):
             return
-        device = actions[0].device
-        others = [] if device.type == "cpu" else [device]
-        with torch.no_grad(), torch.random.fork_rng(others, device_type=device.type):
+        with torch.no_grad():
             stored = _stored_policy(actor, step)
             if TRAJECTORY in step.data.keys(True):
                 _refuse_replaced(actor, step, stored, log_probs)
@@ -112,13 +110,20 @@ def _evidence(head: Distribution, action: Tensor, step: Step) -> dict[float, flo
         if _same(action.reshape(usual.shape)[None], usual, step).all():
             # Draws also show where a bound or a tiny scale makes a density's samples all alike.
             count = min(max(2**20 // usual.numel(), 8), 1000)
-            chances = (_same(head.sample((count,)), usual, step).sum(0) + 1) / (count + 1)
+            chances = (_same(_draws(head, count, usual.device), usual, step).sum(0) + 1) / (
+                count + 1
+            )
             names = head.log_prob(usual).reshape(step.data.numel(), -1).sum(-1)
             evidence: dict[float, float] = defaultdict(float)
             for name, chance in zip(names.nan_to_num().tolist(), chances.tolist(), strict=True):
                 evidence[name] += math.log(chance)
             return dict(evidence)
     return None
+
+
+def _draws(head: Distribution, count: int, device: torch.device) -> Tensor:
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        return head.sample((count,))
 
 
 def _deterministic_values(head: Distribution) -> Iterator[Tensor]:

@@ -134,8 +134,9 @@ class KLPENPPOLoss(PPOLoss):
         mean = step.average(kl)
         if torch.is_grad_enabled():
             # A mean with polynomial decay (Shamir and Zhang, 2013), which needs no count beforehand.
-            share = 10 / (self.batch_calls.add_(1) + 9)
-            self.recent_kl.add_(share * (mean - self.recent_kl))
+            recent = self.recent_kl + (mean - self.recent_kl) * 10 / (self.batch_calls + 10)
+            self.recent_kl.copy_(recent.where(self.batch_calls > 0, mean))
+            self.batch_calls.add_(1)
         return losses, {"kl": mean}
 
     def end_batch(self) -> None:
@@ -147,7 +148,6 @@ class KLPENPPOLoss(PPOLoss):
         super().end_batch()
         beta = adapted_beta(self.beta, self.recent_kl, self.dtarg, self.increment, self.decrement)
         self.beta.copy_(beta.where(self.batch_calls > 0, self.beta))
-        self.recent_kl.zero_()
         self.batch_calls.zero_()
 
     def reset(self) -> None:

@@ -145,7 +145,12 @@ class Network(NetworkView):
         return any(key_path(key)[: len(path)] == path for path in map(key_path, self.in_keys))
 
     def differentiable(self, states: States, action: Drawn) -> Drawn:
-        """Returns this actor's action, and refuses one through which it could not learn."""
+        """Returns this actor's action, and refuses one through which it could not learn.
+
+        Args:
+            states: The states in which it acted.
+            action: What it wrote.
+        """
         if not torch.is_grad_enabled() or is_traced():
             return action
         parts = states.parts_of(action)
