@@ -101,7 +101,7 @@ class Target(Twin):
             if isinstance(pair.copy, Noisy):
                 if pair.copy.schedule.by_hand:  # a subclass may read only the buffers
                     pair.copy._redraw()
-            elif hasattr(pair.kind, "reset_noise") and buffer_slots(pair.source):
+            elif buffer_slots(pair.source) and hasattr(pair.kind, "reset_noise"):
                 pair.copy.reset_noise()  # type: ignore[operator]
 
     def take_acting_noise(self) -> None:

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 
+import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 
 from torchrl_modules_ref._core.compat.entries import look_up
-from torchrl_modules_ref._core.compat.modules import child_slots
-from torchrl_modules_ref._core.compat.tracing import has_hooks, is_readable, write_count
+from torchrl_modules_ref._core.compat.modules import child_slots, parameter_slots
+from torchrl_modules_ref._core.compat.tracing import has_hooks, write_count
 from torchrl_modules_ref._core.keys import Key, flat_keys
 from torchrl_modules_ref._core.twins.base import Twin
 from torchrl_modules_ref.modules import MLP, Conv3dNet, ConvNet, SafeModule
@@ -47,11 +48,30 @@ def encoder_of(critic: nn.Module, actions: Sequence[Key]) -> list[nn.Module]:
     return encoder
 
 
-def _mark(weight: Tensor) -> object:
-    """Returns something that a write to a weight changes."""
-    # torch counts no write through `data`, so where it costs no wait the values are read too.
-    total = weight.detach().sum().item() if weight.is_cpu and is_readable(weight) else None
-    return write_count(weight), weight.requires_grad, total
+class _Weights:
+    """The parameters of some layers, as they are now."""
+
+    def __init__(self, layers: Sequence[nn.Module]) -> None:
+        self.slots = [slots for layer in layers if (slots := parameter_slots(layer))]
+        self.weights = self._listed()
+        # torch counts no write through `data`, so where it costs no wait the values are read too.
+        readable = (
+            x.detach() for x in self.weights if x.is_cpu and type(x) in (Tensor, nn.Parameter)
+        )
+        self.arrays = [(x.view(torch.int16) if x.itemsize == 2 else x).numpy() for x in readable]
+        self.marks = self._marks()
+
+    def are_unchanged(self) -> bool:
+        return list(map(id, self._listed())) == list(map(id, self.weights)) and (
+            self._marks() == self.marks
+        )
+
+    def _listed(self) -> list[Tensor]:
+        return [x for slots in self.slots for _, x in slots.items() if x is not None]
+
+    def _marks(self) -> list[object]:
+        counts = [(x.data_ptr(), write_count(x), x.requires_grad) for x in self.weights]
+        return [*counts, *(array.tobytes() for array in self.arrays)]
 
 
 class Encoding:
@@ -61,8 +81,10 @@ class Encoding:
         self, encoder: Sequence[nn.Module], critic: nn.Module, states: States, twin: Twin | None
     ) -> None:
         data, keys = through(encoder, states, twin).data, flat_keys(*map(outputs_of, encoder))
-        self.length, self.links = len(encoder), links_of(critic)[: len(encoder)]
-        self.weights = [(x, x.data_ptr(), _mark(x)) for x in self._weights()]
+        self.length, layers = len(encoder), links_of(critic)[: len(encoder)]
+        for layer in layers:  # which grows, at a fraction of the cost of modules()
+            layers += child_slots(layer).values()
+        self.weights = _Weights(layers)
         inputs = {key: look_up(states.data, key) for key in flat_keys(*map(inputs_of, encoder))}
         self.inputs = [(key, x, write_count(x)) for key, x in inputs.items()]
         self.entries = {key: x for key in keys if (x := look_up(data, key)) is not None}
@@ -71,14 +93,7 @@ class Encoding:
         """An override may have augmented the batch since, or stepped an optimizer."""
         if not all(look_up(states.data, k) is x and write_count(x) == n for k, x, n in self.inputs):
             return False
-        now = self._weights()
-        return len(now) == len(self.weights) and all(
-            x is then and x.data_ptr() == address and _mark(x) == mark
-            for x, (then, address, mark) in zip(now, self.weights, strict=True)
-        )
-
-    def _weights(self) -> list[nn.Parameter]:
-        return [x for link in self.links for x in link.parameters()]
+        return self.weights.are_unchanged()
 
     def finish(
         self, critic: nn.Module, states: States, twin: Twin | None, learns: bool
