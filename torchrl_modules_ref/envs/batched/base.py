@@ -52,9 +52,11 @@ class BatchedEnv(EnvBase):
         if (device := devices.pop() if device is None else device) is not None:
             self.to(device)
         self._masks = members[0]["masks"]
+        self._starts = max((member["starts"] for member in members), key=lambda x: x.state)
         self._allow_done_after_reset = any(m["allow_done_after_reset"] for m in members)
         # A recurrent policy leaves its next state under "next", for a primer in the member.
         sent = [*self.action_keys, *self.state_keys, *map(next_key, self.state_keys)]
+        sent += self._starts.state
         narrow = all(member["reads_only_inputs"] for member in members)
         self._sent = key_tree([*sent, "_step", *self.reset_keys]) if narrow else None
 
@@ -70,9 +72,8 @@ class BatchedEnv(EnvBase):
         return list(self._ask(method, dict.fromkeys(range(self.num_workers), args)).values())
 
     def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
-        """Seeds each environment with the seed that the one before returns, and seeds torch."""
-        if seed is not None:
-            torch.manual_seed(seed)
+        """Seeds each environment with the seed that the one before returns, and the random actions."""
+        super().set_seed(seed, static_seed)
         for i in range(self.num_workers):
             seed = self._ask("invoke", {i: ("set_seed", (seed, static_seed), {})})[i]
         return seed
