@@ -90,7 +90,8 @@ def _refuse_replaced(
         raise ValueError(
             f"{step.reader} needs actions that the policy sampled, but {keys} is not what the stored "
             f"{actor.distribution_keys} give the stored action. Collect with the actor alone: no "
-            f"exploration module after it, and no init_random_frames. {_OPT_OUT}"
+            f"exploration module after it, and no init_random_frames. If you call the actor or its "
+            f"get_dist on the steps, which overwrites those entries, give it a copy. {_OPT_OUT}"
         )
 
 
