@@ -1,7 +1,7 @@
 """A handle on a network or an ensemble: live, frozen, or its target."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -24,12 +24,14 @@ from torchrl_modules_ref.objectives.toolkit.running import (
     memories,
     outputs_of,
 )
+from torchrl_modules_ref.objectives.toolkit.states import Action, States
 from torchrl_modules_ref.objectives.toolkit.step import Step
 from torchrl_modules_ref.objectives.toolkit.stored import has_gradients
 from torchrl_modules_ref.objectives.toolkit.view import EncodedStep, NetworkView
 
 # One network, the members of an ensemble, or a function that builds a member.
 Networks: TypeAlias = nn.Module | Sequence[nn.Module] | Callable[[], nn.Module]
+Drawn = TypeVar("Drawn", bound=Action)
 
 
 class Network(NetworkView):
@@ -106,7 +108,8 @@ class Network(NetworkView):
 
         No result changes. An encoder is the first modules of a sequence, up to one that reads the
         action. It counts only as far as it is made of plain linear, convolutional, pooling and
-        activation layers and of norms without statistics, with no hooks. All else runs in every call.
+        activation layers and of norms without statistics, with no hooks. All else runs in every call,
+        and so does an encoder whose input or weights have changed since.
         """
         if is_traced() or has_global_hooks() or torch.is_inference_mode_enabled():
             return step
@@ -116,7 +119,9 @@ class Network(NetworkView):
 
         def encode(index: int, member: nn.Module, twin: Twin | None) -> Encoding:
             encoder = tuple(encoder_of(member, step.action_keys))
-            return done.get(encoder) or done.setdefault(encoder, Encoding(encoder, step, twin))
+            if encoder not in done:
+                done[encoder] = Encoding(encoder, self.members[index], step, twin)
+            return done[encoder]
 
         return EncodedStep(step, self.members, self._each(encode, step))
 
@@ -138,6 +143,25 @@ class Network(NetworkView):
     def reads(self, key: Key) -> bool:
         """Whether an entry is among ``in_keys``, or inside a nested tensordict that is."""
         return any(key_path(key)[: len(path)] == path for path in map(key_path, self.in_keys))
+
+    def differentiable(self, states: States, action: Drawn) -> Drawn:
+        """Returns this actor's action, and refuses one through which it could not learn.
+
+        Args:
+            states: The states in which it acted.
+            action: What it wrote.
+        """
+        if not torch.is_grad_enabled() or is_traced():
+            return action
+        parts = states.parts_of(action)
+        learns = any(x.requires_grad for x in parts.values())
+        if parts and not learns and any(x.requires_grad for x in self.parameters()):
+            raise ValueError(
+                f"{states.reader} trains its actor through the action, but {list(parts)} has no "
+                "gradient, as after an argmax or from a Categorical. Use a differentiable action, such "
+                "as a TanhNormal's, or a loss for discrete actions."
+            )
+        return action
 
     def parameters(self) -> list[nn.Parameter]:
         """Lists the weights of the first member, with those of the modules whose methods it wraps."""
