@@ -2,8 +2,8 @@
 Collecting on Ray
 =================
 
-What changes when other machines play the episodes? One line makes the collector, and one more sends it
-the new weights. The rest is PPO on CartPole, as in :doc:`ppo_cartpole`. This script needs the extra
+What changes when other machines play the episodes? One line makes the collector, whose workers follow
+the training. The rest is PPO on CartPole, as in :doc:`ppo_cartpole`. This script needs the extra
 ``ray``. With no ``--address`` it starts a Ray of its own, on this machine.
 """
 
