@@ -11,8 +11,7 @@ from torchrl_modules_ref.envs import GymEnv, set_exploration_type
 
 def gym(name="Pendulum-v1"):
     env = GymEnv(name)
-    with torch.random.fork_rng([]):
-        env.set_seed(0)
+    env.set_seed(0)
     return env
 
 

@@ -166,7 +166,7 @@ def test_a_copy_of_a_trained_actor_acts_on_the_noise_that_it_was_given():
 @pytest.mark.slow
 def test_workers_act_on_the_noise_that_the_loss_will_use():
     actor, draws = gaussian(layer=(layer := noisy())), set()
-    options = {"frames_per_batch": 32, "total_frames": 96, "update_at_each_batch": True}
+    options = {"frames_per_batch": 32, "total_frames": 96}
     with MultiSyncCollector([gym, gym], actor, **options) as collector:
         loss = ClipPPOLoss(actor, clip_epsilon=1e-3)
         for steps in collector:
