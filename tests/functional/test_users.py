@@ -22,5 +22,6 @@ def test_some_loss_calls_each_of_the_other_functions(monkeypatch):
     for name, spy in spies.items():
         replace_for_losses(monkeypatch, name, spy)
     for case in gathered().values():
-        call(case.build(), case.steps(4, 6))
+        call(loss := case.build(), case.steps(4, 6))
+        getattr(loss, "end_batch", list)()
     assert {name for name, spy in spies.items() if not spy.called} == set()

@@ -26,6 +26,8 @@ BRIEF = {
     "mppi_pendulum": 0,  # one round is enough for it to learn
     "resume": 300,
 }
+# In two episodes, a guess can be right both times.
+GUESSES = {"recurrent_memory": ["--episodes=100"]}
 RESULTS = json.loads((ROOT / "docs/results/training/scores.json").read_text())
 PUBLISHED = RESULTS["scripts"]
 
@@ -57,7 +59,7 @@ def test_the_build_checks_every_script():
 @pytest.mark.parametrize("name", BRIEF)
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_script_runs_alone_and_too_short_a_run_would_fail_the_build(run, name, device):
-    _, (out, progress) = run(name, f"--device={device}", "--seed=3")
+    _, (out, progress) = run(name, f"--device={device}", "--seed=3", *GUESSES.get(name, []))
     assert "[00:0" in progress
     assert plt.gca().lines
     faults = learning.faults(name, out)

@@ -111,10 +111,13 @@ class GAE(ValueEstimatorBase):
         if self.auto_reset_env:
             steps["next_state_value"] = torch.where(steps["done"], value, next_value)
         steps["done"] = self._trace_ends(tensordict, steps["done"], dim)
+        valid = self._real(tensordict, value)
+        if keys.valid is not None and valid is not None:
+            steps["done"] = steps["done"] | ~valid.roll(-1, dim)
         advantage, target = generalized_advantage_estimate(
             **steps, lmbda=self.lmbda.to(value.device), state_value=value, time_dim=dim
         )
-        if (valid := self._real(tensordict, value)) is not None:
+        if valid is not None:
             advantage, target = torch.where(valid, advantage, 0), torch.where(valid, target, 0)
         if self.average_gae:
             advantage = self._standardized(tensordict, advantage, 1e-4)
