@@ -151,7 +151,9 @@ class Timeline:
         if memories and any(self._entry(next_key(key)) is not None for key in memories):
             moved = self._any(mismatched(partial(_on_side, self._read, 0), self._observations))
             in_doubt = ~self._most(moved & ~differs)
-            for key in memories:
+            doubts = in_doubt | ((differs | jumps) & ~self._closed).any()
+            is_settled = doubts.is_cpu and is_readable(doubts) and not doubts
+            for key in () if is_settled else memories:
                 left, found = self._read_ahead(next_key(key), 0), self._read_ahead(key, 1)
                 if left is not None and found is not None and left.shape == found.shape:
                     stored, same = left.any(-1) & found.any(-1), ~_differ(left, found)
@@ -285,7 +287,14 @@ def _is_signal_or_output(name: str) -> bool:
 def _differ(left: Tensor, found: Tensor) -> Tensor:
     if not left.is_floating_point():
         return (left != found).any(-1)
-    # Features that were computed twice may differ by rounding. A NaN says nothing.
+    if not (left.is_cpu and is_readable(left)):
+        return _beyond_rounding(left, found)
+    unequal = (left - found).abs_().sum(-1) != 0  # at a quarter of the cost, and seldom true
+    return unequal.masked_scatter(unequal, _beyond_rounding(left[unequal], found[unequal]))
+
+
+def _beyond_rounding(left: Tensor, found: Tensor) -> Tensor:
+    """Features that were computed twice may differ by rounding. A NaN says nothing."""
     return ((left - found).abs() > 1e-5 * left.abs()).any(-1)
 
 
