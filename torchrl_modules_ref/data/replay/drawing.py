@@ -1,0 +1,135 @@
+"""How a buffer makes a batch: it draws slots, gathers their items, and labels and transforms those."""
+
+import collections
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor
+
+from torchrl_modules_ref._core.checks import check_positive_int
+from torchrl_modules_ref._core.compat.pytrees import map_tensors
+from torchrl_modules_ref.data.replay.columns import TensorStorage
+from torchrl_modules_ref.data.replay.generations import GENERATION, stamp
+from torchrl_modules_ref.data.replay.labels import label
+from torchrl_modules_ref.data.replay.lookahead import Windows, windows
+from torchrl_modules_ref.data.replay.prioritized import PrioritizedSampler
+from torchrl_modules_ref.data.replay.samplers import Draw
+from torchrl_modules_ref.data.replay.slices import SliceSampler
+from torchrl_modules_ref.data.replay.storage import Storage, collate, detached
+from torchrl_modules_ref.data.replay.trajectories import Boundaries
+from torchrl_modules_ref.data.replay.transforming import Chain
+
+
+class Drawing:
+    """The part of ``ReplayBuffer`` that makes batches, when asked or ahead of time."""
+
+    _storage: Storage
+    _sampler: Any
+    _transform: Chain
+    _boundaries: Boundaries
+    _collate_fn: Callable[[Any], object] | None
+    _pin_memory: bool
+    _batch_size: int | None
+    _prefetch: int
+    _queue: collections.deque[tuple[Future[Any], bool]]  # each batch, and whether it ends a pass
+    _executor: ThreadPoolExecutor | None
+
+    def _next(self, batch_size: int | None) -> tuple[Any, dict[NestedKey, Any], bool]:
+        if batch_size is None:
+            if (batch_size := self._batch_size) is None:
+                raise ValueError("Give a batch_size, to sample() or to the buffer.")
+        elif type(batch_size) is not int or batch_size < 1:
+            batch_size = check_positive_int("batch_size", batch_size)
+        if self._prefetch and batch_size == self._batch_size:
+            with self._storage._lock:
+                self._fill_queue(1)
+                future, ran_out = self._queue.popleft()
+                if not ran_out:
+                    self._fill_queue(self._prefetch)
+            data, info = future.result()
+            if GENERATION in info:  # a checkpoint keeps the entry only
+                stamp(info["index"], info[GENERATION], self._storage)
+            return data, info, ran_out
+        with self._storage._lock:
+            index, info = self._draw(batch_size)
+            ran_out, data = self._sampler.ran_out, self._gather(self._drawn_slots(index))
+        data, info = self._finish(data, index, info)
+        return data, info, ran_out
+
+    def _draw(self, batch_size: Any) -> Draw:
+        index, info = self._sampler.sample(self._storage, batch_size)
+        if isinstance(self._sampler, PrioritizedSampler):
+            info[GENERATION] = self._stamp(index, index)
+        return index, info
+
+    def _stamp(self, index: Any, drawn: Any) -> Tensor:
+        """Notes on an index which items are in its slots, and returns their generations."""
+        slots = self._drawn_slots(drawn).numpy()
+        stamp(index, found := torch.from_numpy(self._storage._generations(slots)), self._storage)
+        return found
+
+    def _fill_queue(self, size: int) -> None:
+        """Draws here, so that a seed fixes the batches. It stops with a pass, as new data may follow."""
+        storage, queue = self._storage, self._queue
+        self._executor = self._executor or ThreadPoolExecutor(1, "prefetch")
+        while len(queue) < size and not (queue and queue[-1][1]):
+            index, info = self._draw(self._batch_size)
+            future = self._executor.submit(self._prepare, index, info, torch.is_grad_enabled())
+            storage._readers = [*(x for x in storage._readers if not x.done()), future]
+            queue.append((future, self._sampler.ran_out))
+
+    def _prepare(self, index: Any, info: dict[NestedKey, Any], with_grad: bool) -> tuple[Any, Any]:
+        with torch.set_grad_enabled(with_grad):
+            return self._finish(self._gather(self._drawn_slots(index)), index, info)
+
+    def _drawn_slots(self, index: Any) -> Tensor:
+        if not isinstance(index, tuple):
+            return index
+        slots, *others = index
+        for size, part in zip(self._storage._lanes, others, strict=True):
+            slots = slots * size + part
+        return slots
+
+    def _gather(self, slots: Tensor, drawn: bool = True) -> Any:
+        if (place := self._transform._lookahead) is not None:
+            sliced = drawn and isinstance(self._sampler, SliceSampler)
+            if not sliced and not self._storage._item_dims:  # else the batch holds sequences
+                return windows(self._storage, self._boundaries, slots, self._transform, place)
+        data = self._storage._read(slots)
+        if not isinstance(self._storage, TensorStorage):
+            if not slots.ndim:
+                return detached(data)
+            join = self._collate_fn or collate
+            return join(data) if slots.ndim == 1 else collate([join(row) for row in data])
+        return self._collate_fn(data) if self._collate_fn and slots.ndim else data
+
+    def _finish(
+        self, data: Any, index: Any, info: dict[NestedKey, Any]
+    ) -> tuple[Any, dict[NestedKey, Any]]:
+        stacked = type(index) is tuple and index[0].ndim == 2
+        names = [None, getattr(self._sampler, "time_dim_name", None)] if stacked else None
+        data = self._transformed(data, index, info, names)
+        if self._pin_memory:
+            data = map_tensors(Tensor.pin_memory, data)
+        info["index"] = index
+        return data, info
+
+    def _transformed(
+        self, data: Any, index: Any, info: dict[NestedKey, Any], names: Any = None
+    ) -> Any:
+        applied = 0
+        if type(data) is Windows:
+            data, applied = data.first_steps(self._transform), data.applied
+            data = self._collate_fn(data) if self._collate_fn and data.ndim else data
+        data = self._labelled(data, index, info)
+        if names and isinstance(data, TensorDictBase):
+            data.names = names
+        return self._transform._part(data, slice(applied, None)) if self._transform._links else data
+
+    def _labelled(self, data: Any, index: Any, info: dict[NestedKey, Any]) -> Any:
+        if info and isinstance(data, TensorDictBase):
+            label(data, info, (index[0] if type(index) is tuple else index).ndim)
+        return data
