@@ -8,6 +8,7 @@ lists the other differences. The script needs ``torchrl`` installed.
 """
 
 import logging
+import warnings
 from importlib import import_module
 from types import SimpleNamespace
 
@@ -28,6 +29,9 @@ def names_of(package):
 
 PACKAGES = {"TorchRL": names_of("torchrl"), "here": names_of("torchrl_modules_ref")}
 logging.getLogger("torchrl").setLevel("ERROR")
+warnings.filterwarnings(
+    "ignore", category=FutureWarning, module=r"torchrl\."
+)  # of its next release
 
 # %%
 # The program
@@ -110,7 +114,7 @@ plt.show()
 # ---------------
 # **VecNorm** in TorchRL subtracts the mean from rewards too. CartPole's are all 1, so the agent gets
 # none. Whether it keeps the pole up is then luck: a fall is bad only while the untrained Q-values happen
-# to be positive. Here rewards are scaled, and keep their sign.
+# to be positive. Here rewards are scaled, and keep their sign. TorchRL plans to replace this class.
 #
 # **MultiStep** in TorchRL's buffer takes the randomly drawn rows for consecutive steps, so each action
 # is credited with another episode's future. Here it reads the stored steps that follow each drawn one.
