@@ -40,7 +40,12 @@ for axes, family in zip(panels, (IndependentNormal, TanhNormal, TruncatedNormal)
         print(f"{family.__name__:17} loc {loc:4}, scale {scale:4}: gap {gap:.4f}")
         assert gap < 0.006
         axes.hist(
-            draws.numpy(), 60 * reach, (-reach, reach), density=True, color=f"C{color}", alpha=0.3
+            draws.numpy(),
+            60 * reach,
+            range=(-reach, reach),
+            density=True,
+            color=f"C{color}",
+            alpha=0.3,
         )
         axes.plot(grid, density, color=f"C{color}", label=f"loc {loc}, scale {scale}")
     axes.set(title=family.__name__, xlabel="action", ylim=(0, 4))

@@ -29,9 +29,7 @@ def names_of(package):
 
 PACKAGES = {"TorchRL": names_of("torchrl"), "here": names_of("torchrl_modules_ref")}
 logging.getLogger("torchrl").setLevel("ERROR")
-warnings.filterwarnings(
-    "ignore", category=FutureWarning, module=r"torchrl\."
-)  # of its next release
+warnings.filterwarnings("ignore", category=FutureWarning, module=r"torchrl\.")
 
 # %%
 # The program

@@ -110,7 +110,7 @@ def _outline(batch: Any) -> Any:
     if isinstance(batch, torch.Tensor):
         return list(batch.shape)
     whole = batch["floats"][:, 0] % 256 == batch["nested", "image"][:, 0, 0, 0]
-    shared = batch.exclude(("collector", "slice_end"))  # a mark that only ours writes
+    shared = batch.exclude(("collector", "slice_end"), "index_generation")  # only ours writes these
     return {key: list(x.shape) for key, x in shared.items(True, True)} | {"whole": whole.cpu()}
 
 

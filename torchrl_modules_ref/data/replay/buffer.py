@@ -319,7 +319,9 @@ class ReplayBuffer(Drawing):
     # What the tensordict buffers add to.
 
     def _write(self, data: Any, batched: bool, update_priority: bool | None) -> Any:
-        data = self._unlabelled(data)
+        return self._store(self._unlabelled(data), batched)
+
+    def _store(self, data: Any, batched: bool) -> Any:
         if not (batched and isinstance(self._sampler, PrioritizedSampler)):
             return self._writer.extend(data) if batched else self._writer.add(data)
         with (storage := self._storage)._lock:

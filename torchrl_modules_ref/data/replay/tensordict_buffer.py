@@ -84,7 +84,7 @@ class TensorDictReplayBuffer(ReplayBuffer):
                 priority = self._priorities(data, self._storage.ndim - (not batched))
                 self._sampler._weights(priority)
         with self._storage._lock:
-            index = super()._write(data, batched, update_priority)
+            index = self._store(data, batched)
             if priority is not None:
                 self.update_priority(index, priority)
         return index
