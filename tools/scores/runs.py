@@ -27,13 +27,15 @@ def digest(name):
     return hashlib.sha256("\n".join(map(ast.unparse, code)).encode()).hexdigest()[:16]
 
 
-def run(name, seed):
-    """Runs a script with its defaults, and returns its score, its steps and its curve."""
-    output = _kept(name, seed, "untimed")
+def run(name, seed, options=()):
+    """Runs a script, or goes on from its checkpoint, and returns what it found."""
+    output = _kept(name, seed, "untimed", *options)
     if not output.exists():
-        _finish(_launch(name, seed, [], output))
+        is_resumable = '"--folder"' in script(name).read_text(encoding="utf-8")
+        folder = [f"--folder={output.with_suffix('')}"] * is_resumable
+        _finish(_launch(name, seed, [*options, *folder], output))
     found = _read(name, seed, output)
-    return {field: found[field] for field in ("score", "steps", "curve")}
+    return {field: x for field, x in found.items() if field not in ("start", "seconds")}
 
 
 def run_in_turns(jobs, seed):

@@ -27,6 +27,7 @@ from torchrl_modules_ref.data.replay_buffers.storages.columns import (
     LazyTensorStorage,
     TensorStorage,
 )
+from torchrl_modules_ref.data.replay_buffers.storages.frames import LazyFrameStorage
 from torchrl_modules_ref.data.replay_buffers.storages.list import ListStorage
 from torchrl_modules_ref.data.replay_buffers.storages.memmap import LazyMemmapStorage
 from torchrl_modules_ref.data.replay_buffers.tensordict_buffer import (
@@ -62,6 +63,7 @@ __all__ = [
     "Categorical",
     "Composite",
     "HashToInt",
+    "LazyFrameStorage",
     "LazyMemmapStorage",
     "LazyTensorStorage",
     "ListStorage",

@@ -2,6 +2,7 @@
 
 from torchrl_modules_ref._core.differences.classes import answer_for_differences
 from torchrl_modules_ref._core.modes import ExplorationType, exploration_type, set_exploration_type
+from torchrl_modules_ref.envs.atari import atari_env
 from torchrl_modules_ref.envs.batched_envs.parallel import ParallelEnv
 from torchrl_modules_ref.envs.batched_envs.serial import SerialEnv
 from torchrl_modules_ref.envs.checking import check_env_specs, make_composite_from_td
@@ -77,6 +78,7 @@ from torchrl_modules_ref.envs.transforms import (
     VecNormV2,
 )
 from torchrl_modules_ref.envs.transforms.mean_action_selector import MeanActionSelector
+from torchrl_modules_ref.envs.transforms.reward_norm import RewardNorm
 
 __all__ = [
     "ActionChunkTransform",
@@ -131,6 +133,7 @@ __all__ = [
     "Resize",
     "Reward2GoTransform",
     "RewardClipping",
+    "RewardNorm",
     "RewardScaling",
     "RewardSum",
     "SelectTransform",
@@ -153,6 +156,7 @@ __all__ = [
     "VmasEnv",
     "VmasWrapper",
     "WorldModelEnv",
+    "atari_env",
     "check_env_specs",
     "check_marl_grouping",
     "default_info_dict_reader",

@@ -70,12 +70,14 @@ from torchrl_modules_ref.modules.multiagent.networks import MultiAgentConvNet, M
 from torchrl_modules_ref.modules.networks.batch_renorm import BatchRenorm1d
 from torchrl_modules_ref.modules.networks.conv import Conv3dNet, ConvNet
 from torchrl_modules_ref.modules.networks.mlp import MLP
+from torchrl_modules_ref.modules.networks.pixels import ScalePixels
 from torchrl_modules_ref.modules.networks.presets import (
     DdpgCnnActor,
     DdpgCnnQNet,
     DdpgMlpActor,
     DdpgMlpQNet,
     DuelingCnnDQNet,
+    DuelingMlpDQNet,
 )
 from torchrl_modules_ref.modules.networks.squeeze import Squeeze2dLayer, SqueezeLayer
 from torchrl_modules_ref.modules.networks.vmap import VmapModule
@@ -188,6 +190,7 @@ __all__ = [
     "DreamerV3MLP",
     "DreamerV3SeededPolicy",
     "DuelingCnnDQNet",
+    "DuelingMlpDQNet",
     "EGreedyModule",
     "EXP3Score",
     "FlowMatchingModel",
@@ -246,6 +249,7 @@ __all__ = [
     "SafeProbabilisticModule",
     "SafeProbabilisticTensorDictSequential",
     "SafeSequential",
+    "ScalePixels",
     "SignedHyperbolicValueTransform",
     "SimplicialNormalization",
     "Squeeze2dLayer",

@@ -366,7 +366,7 @@ class GymEnv(GymWrapper):
         self, env_name: str, from_pixels: bool = False, pixels_only: bool = True, **kwargs: Any
     ) -> Any:
         gymnasium, self.env_name = self.lib, env_name
-        if _is_atari(gymnasium, env_name) and "frameskip" not in kwargs:
+        if is_atari(gymnasium, env_name) and "frameskip" not in kwargs:
             kwargs["frameskip"], self._own_skip, self._repeats = self._repeats, self._repeats, 1
         if from_pixels and kwargs.get("render_mode") is None:
             kwargs["render_mode"] = "rgb_array"
@@ -380,7 +380,7 @@ class GymEnv(GymWrapper):
         return super()._build_env(env, from_pixels, pixels_only)
 
 
-def _is_atari(gymnasium: Any, env_name: str) -> bool:
+def is_atari(gymnasium: Any, env_name: str) -> bool:
     """Looks a name up as ``gymnasium.make`` will: it may have a module in front, and no version."""
     module, _, name = env_name.rpartition(":")
     if module:

@@ -33,6 +33,7 @@ from torchrl_modules_ref.envs.transforms.placing import BatchSizeTransform, Devi
 from torchrl_modules_ref.envs.transforms.priming import TensorDictPrimer
 from torchrl_modules_ref.envs.transforms.rb_transforms import MultiStepTransform
 from torchrl_modules_ref.envs.transforms.returns import RewardSum, TargetReturn
+from torchrl_modules_ref.envs.transforms.reward_norm import RewardNorm
 from torchrl_modules_ref.envs.transforms.reward_to_go import Reward2GoTransform
 from torchrl_modules_ref.envs.transforms.rnd import RNDTransform, RunningMeanStd
 from torchrl_modules_ref.envs.transforms.sequences import BurnInTransform, RandomCropTensorDict
@@ -84,6 +85,7 @@ __all__ = [
     "Resize",
     "Reward2GoTransform",
     "RewardClipping",
+    "RewardNorm",
     "RewardScaling",
     "RewardSum",
     "RunningMeanStd",

@@ -37,6 +37,7 @@ from torchrl_modules_ref.modules.networks.presets import (
     DdpgMlpActor,
     DdpgMlpQNet,
     DuelingCnnDQNet,
+    DuelingMlpDQNet,
 )
 from torchrl_modules_ref.modules.networks.squeeze import Squeeze2dLayer, SqueezeLayer
 from torchrl_modules_ref.modules.pilco.controller import RBFController
@@ -74,6 +75,7 @@ __all__ = [
     "DreamerV3ImageEncoder",
     "DreamerV3MLP",
     "DuelingCnnDQNet",
+    "DuelingMlpDQNet",
     "FlowMatchingModel",
     "GPWorldModel",
     "MultiAgentConvNet",

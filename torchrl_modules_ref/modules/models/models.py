@@ -11,6 +11,7 @@ from torchrl_modules_ref.modules.networks.presets import (
     DdpgMlpActor,
     DdpgMlpQNet,
     DuelingCnnDQNet,
+    DuelingMlpDQNet,
 )
 from torchrl_modules_ref.modules.transformers.actors import DTActor, OnlineDTActor
 
@@ -24,6 +25,7 @@ __all__ = [
     "DdpgMlpActor",
     "DdpgMlpQNet",
     "DuelingCnnDQNet",
+    "DuelingMlpDQNet",
     "OnlineDTActor",
 ]
 

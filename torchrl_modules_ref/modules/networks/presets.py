@@ -253,18 +253,83 @@ class DuelingCnnDQNet(nn.Module):
         super().__init__()
         self.out_features, self.out_features_value = out_features, out_features_value
         self.features = _convnet(cnn_kwargs, device, num_cells=[32, 64, 64])
-        self.advantage, self.value = (
-            _mlp(mlp_kwargs, device, out_features=width, depth=1, num_cells=512)
-            for width in (out_features, out_features_value)
-        )
-        for name, parameter in self.named_parameters():
-            if name.endswith(".bias") and not is_lazy(parameter):
-                nn.init.zeros_(parameter)
+        self.advantage, self.value = _heads(self, mlp_kwargs, device)
+        _zero_biases(self)
 
     def forward(self, x: Tensor) -> Tensor:
         """Returns the action values of ``[*batch, channels, height, width]`` images."""
         features = self.features(x)
-        value, advantage = self.value(features), self.advantage(features)
-        # A value with fewer dimensions must line up with the batch, not with the atoms.
-        value = value.reshape(value.shape + (1,) * (advantage.ndim - value.ndim))
-        return value + advantage - advantage.mean(-1, keepdim=True)
+        return _joined(self.value(features), self.advantage(features))
+
+
+class DuelingMlpDQNet(nn.Module):
+    """A Q-network for vectors, with a value head and an advantage head.
+
+    From `Wang et al., 2016 <https://arxiv.org/abs/1511.06581>`__:
+
+    .. equation:: Q[a] = V + A[a] - Mean(A[b], b)
+        :call: net(s)
+        :axes: ..., a
+        :symbols: Q[a] = Q(s, a); V = V(s); A[a] = A(s, a); A[b] = A(s, b)
+
+        net = DuelingMlpDQNet(4, 1, {"num_cells": 5, "out_features": 5}, {"num_cells": 5})
+        s = torch.randn(2, 3)
+        features = net.features(s)
+        V, A = net.value(features)[:, 0], net.advantage(features)
+
+    Three layers of 256 units feed both heads. Each has a hidden layer of 512. Input widths are lazy.
+
+    Args:
+        out_features: The number of actions, or a shape that ends with it, like ``(atoms, n)``.
+        out_features_value: The value's width or shape, like ``(atoms, 1)``.
+        mlp_kwargs_feature: Arguments of :class:`MLP` that replace the defaults of the shared layers.
+        mlp_kwargs_output: The same for both heads.
+        device: Where to make the parameters.
+
+    Examples:
+        Rainbow's network has noisy heads, which score 51 atoms for each action.
+
+        >>> import torch
+        >>> from torchrl_modules_ref.modules import DuelingMlpDQNet, NoisyLinear
+        >>> heads = {"layer_class": NoisyLinear, "num_cells": 64}
+        >>> net = DuelingMlpDQNet((51, 3), (51, 1), mlp_kwargs_output=heads)
+        >>> net(torch.randn(8, 6)).shape
+        torch.Size([8, 51, 3])
+    """
+
+    def __init__(
+        self,
+        out_features: int | Sequence[int],
+        out_features_value: int | Sequence[int] = 1,
+        mlp_kwargs_feature: Overrides = None,
+        mlp_kwargs_output: Overrides = None,
+        device: Device = None,
+    ) -> None:
+        super().__init__()
+        self.out_features, self.out_features_value = out_features, out_features_value
+        shared = {"out_features": 256, "depth": 2, "num_cells": 256, "activate_last_layer": True}
+        self.features = _mlp(mlp_kwargs_feature, device, **shared)
+        self.advantage, self.value = _heads(self, mlp_kwargs_output, device)
+        _zero_biases(self)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Returns the action values of ``[*batch, width]`` observations."""
+        features = self.features(x)
+        return _joined(self.value(features), self.advantage(features))
+
+
+def _heads(net: DuelingCnnDQNet | DuelingMlpDQNet, given: Overrides, device: Device) -> list[MLP]:
+    widths = net.out_features, net.out_features_value
+    return [_mlp(given, device, out_features=width, depth=1, num_cells=512) for width in widths]
+
+
+def _zero_biases(net: nn.Module) -> None:
+    for name, parameter in net.named_parameters():
+        if name.endswith(".bias") and not is_lazy(parameter):
+            nn.init.zeros_(parameter)
+
+
+def _joined(value: Tensor, advantage: Tensor) -> Tensor:
+    # A value with fewer dimensions must line up with the batch, not with the atoms.
+    value = value.reshape(value.shape + (1,) * (advantage.ndim - value.ndim))
+    return value + advantage - advantage.mean(-1, keepdim=True)

@@ -1,7 +1,7 @@
 """Storages that keep one tensor for each entry."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -123,14 +123,19 @@ class TensorStorage(Storage):
 
     def _allocate(self, node: Node, size: int, device: torch.device) -> dict[str, Any]:
         """Returns the attributes that hold new columns of ``size`` slots."""
+        return {"_columns": self._empty_columns(leaf_nodes(node), size, device)}
+
+    @staticmethod
+    def _empty_columns(
+        leaves: Iterable[tuple[Path, Node]], size: int, device: torch.device
+    ) -> Leaves:
         with torch.inference_mode(False):
-            columns = {
+            return {
                 path: torch.empty(size, *shape, dtype=dtype, device=device)
                 if kind == "tensor"
                 else np.empty((size, *shape), object)
-                for path, (kind, shape, dtype) in leaf_nodes(node)
+                for path, (kind, shape, dtype) in leaves
             }
-        return {"_columns": columns}
 
     def _reserve(self, attributes: dict[str, Any], slots: int) -> None:
         """Makes sure that the first slots can be written."""
@@ -308,17 +313,29 @@ class TensorStorage(Storage):
         return put_together(node, leaves, slots.shape, self.device, path)
 
     def _state(self, copy: bool) -> dict[str, Any]:
-        parts = {path: column[: len(self)] for path, column in self._columns.items()}
-        columns = {
+        layout = {"lanes": self._lanes, "layout": self._node}
+        return super()._state(copy) | layout | self._saved_columns(copy)
+
+    def _saved_columns(self, copy: bool) -> dict[str, Any]:
+        return self._saved(self._columns, copy)
+
+    def _saved(self, columns: Leaves, copy: bool) -> dict[str, Any]:
+        parts = {path: column[: len(self)] for path, column in columns.items()}
+        saved = {
             path: list(x.flat) if isinstance(x, np.ndarray) else x.clone() if copy else x
             for path, x in parts.items()
         }
-        layout = {"lanes": self._lanes, "layout": self._node, "columns": columns}
-        return super()._state(copy) | layout
+        return {"columns": saved}
 
     def _restored(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        return self._restored_without(state, ())
+
+    def _restored_without(self, state: Mapping[str, Any], left: Collection[Path]) -> dict[str, Any]:
+        """Leaves some columns empty, for a subclass to fill."""
         if "columns" not in state:
             raise ValueError("The saved storage is a list. Load it into a ListStorage.")
+        if "frames" in state:
+            raise ValueError("The saved storage has frames. Load it into a LazyFrameStorage.")
         node, lanes = state["layout"], tuple(state["lanes"])
         width = max(math.prod(lanes), 1)
         if -(-state["max_size"] // width) == -(-self.max_size // width):
@@ -328,6 +345,8 @@ class TensorStorage(Storage):
             return attributes | {"_clock": 0}
         size, leaves = min(state["clock"], -(-self.max_size // width)) * width, {}
         for path, (kind, shape, dtype) in leaf_nodes(node):
+            if path in left:
+                continue
             leaf = state["columns"][path]
             if kind == "object":
                 leaf = object_array(leaf, (size, *shape))
