@@ -19,8 +19,8 @@ from torch import nn
 from tqdm import tqdm
 
 from torchrl_modules_ref.collectors import Collector, Evaluator
-from torchrl_modules_ref.data import LazyFrameStorage, MultiStep, TensorDictReplayBuffer
-from torchrl_modules_ref.envs import SerialEnv, atari_env
+from torchrl_modules_ref.data import LazyFrameStorage, TensorDictReplayBuffer
+from torchrl_modules_ref.envs import MultiStepTransform, SerialEnv, atari_env
 from torchrl_modules_ref.modules import MLP, ConvNet, EGreedyModule, QValueActor, ScalePixels
 from torchrl_modules_ref.objectives import DQNLoss, HardUpdate, Update
 from torchrl_modules_ref.record import Checkpointer, CSVLogger
@@ -80,12 +80,12 @@ update = Update(loss, optimizer, updater, max_grad_norm=10, mode="replay")
 # %%
 # The buffer
 # ----------
-# It is given whole stacks, and gives the same stacks back. With ``ndim=2`` each game's steps stay in
-# order, so that ``MultiStep`` finds the two that follow a drawn one.
+# It is given whole stacks, and gives the same stacks back. ``MultiStepTransform`` makes each written
+# step reach three steps ahead, and ``ndim=2`` says that they come as ``[games, time]``.
 
 buffer = TensorDictReplayBuffer(
     storage=LazyFrameStorage(1_000_000, ndim=2),
-    transform=MultiStep(gamma=0.99, n_steps=3),
+    transform=MultiStepTransform(n_steps=3, gamma=0.99),
     batch_size=32,
 )
 
