@@ -74,9 +74,10 @@ def main():
     counts = json.loads((DOCTREES / "equations.json").read_text(encoding="utf-8"))
     draft.rename(SITE)
     statements = sum(len(examples.parse(x.text, x.name).examples) for x in [*of_objects, *pages])
+    scripts = 0 if os.environ.get("GALLERY") == "0" else len([*DOCS.parent.glob("gallery/*/*.py")])
     print(
         f"Verified {len(of_objects)} docstring examples and {len(pages)} pages ({statements} "
-        f"statements), and ran {len(list(DOCS.parent.glob('gallery/*/*.py')))} gallery scripts.\n"
+        f"statements), and ran {scripts} gallery scripts.\n"
         f"Equations: {counts['checked']} checked, {counts['checked by a loop']} checked by a loop, "
         f"{counts['unchecked']} unchecked. Checked {len(unseen)} more that are on no page.\n"
         f"The site is at {(SITE / 'index.html').as_uri()}"

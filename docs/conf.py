@@ -3,7 +3,7 @@
 import functools
 import gc
 import inspect
-import json
+import os
 import re
 import sys
 from pathlib import Path
@@ -14,13 +14,14 @@ from sphinx.util.inspect import stringify_signature
 from torchrl_modules_ref import __version__
 from torchrl_modules_ref.verify import discovery
 
+sys.path.insert(0, str(Path(__file__).parents[1]))
 sys.path.insert(0, str(Path(__file__).parent))
 sys.path.insert(0, str(Path(__file__).with_name("_ext")))
+import full_runs
 import learning
 from compatibility import compatibility_tables, fold_examples
 from performance_chart import training_chart
 from performance_tables import add_gpu_rows, newest_runs, on_gpus, on_the_cpu, performance_tables
-from score_tables import score_tables
 
 project = html_title = "torchrl_modules_ref"
 author = "The torchrl_modules_ref maintainers"
@@ -60,7 +61,9 @@ napoleon_use_ivar = True
 napoleon_use_rtype = False
 toc_object_entries_show_parents = "hide"
 
+RUNS_GALLERY = os.environ.get("GALLERY") != "0"
 sphinx_gallery_conf = {
+    "plot_gallery": RUNS_GALLERY,
     "examples_dirs": "../gallery",
     "gallery_dirs": "gallery",
     "subsection_order": [f"../gallery/{part}" for part in ("training", "concepts", "benchmarks")],
@@ -80,12 +83,11 @@ sphinx_gallery_conf = {
 
 DOCS = Path(__file__).parent
 runs = newest_runs(DOCS / "results")
-races = json.loads((DOCS / "results" / "training" / "scores.json").read_bytes())["timed"]["races"]
 myst_substitutions = {
-    "training_chart": training_chart(on_the_cpu(runs), on_gpus(runs), races),
+    "training_chart": training_chart(on_the_cpu(runs), on_gpus(runs), full_runs.races()["races"]),
     **compatibility_tables(),
     **performance_tables(runs),
-    **score_tables(DOCS / "results" / "training" / "scores.json", DOCS / "_build" / "curves.svg"),
+    **full_runs.score_tables(),
 }
 borrowed = {
     name: text
@@ -124,12 +126,21 @@ def close_up_examples(app, name, source):
     source[0] = re.sub(r"\n\n( *```\n)", r"\n\1", source[0])
 
 
+def show_full_runs(app, name, source):
+    folder, _, script = name.rpartition("/")
+    if folder == "gallery/training" and (head := full_runs.head_of_page(script)):
+        source[0] = learning.after_introduction(source[0], head)
+
+
 def setup(app):
     app.connect("autodoc-process-signature", constructor_signature)
     app.connect("autodoc-process-docstring", borrowed_docstring, priority=400)  # before Napoleon
     app.connect("autodoc-skip-member", skip_foreign_members)
     app.connect("source-read", close_up_examples)
-    app.connect("source-read", learning.check_page)
+    if RUNS_GALLERY:
+        app.connect("source-read", learning.check_page)
+    app.connect("source-read", show_full_runs)
+    app.connect("builder-inited", full_runs.replace_thumbnails, priority=900)  # after the gallery
     app.connect("source-read", functools.partial(add_gpu_rows, on_gpus(runs)))
     app.connect("doctree-resolved", fold_examples)
     # Once the gallery's timings are done, frequent garbage collections only slow Sphinx down.

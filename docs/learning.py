@@ -1,10 +1,14 @@
 """How the build runs each training script, and what the script must have learnt."""
 
+import functools
 import re
+import tempfile
 from pathlib import Path
 
 import torch
 
+# A minute is too short to tell whether these learn, so they only have to run.
+ONLY_RUN = "rainbow_acrobot", "sac_halfcheetah", "ppo_pong", "dqn_pong"
 # In the gallery's order: the arguments, and the range that each printed result must lie in. Floats round
 # differently on other CPUs, which is as good as another seed, so the ranges leave room for any.
 # Random actions score 22 on CartPole, and about -1,200 on Pendulum.
@@ -13,6 +17,26 @@ RUNS = {
     "dqn_cartpole": ("--steps 10000 --episodes 50", {"Mean return": (90, 500)}),
     "sac_pendulum": ("--steps 5000 --episodes 20", {"Mean return": (-700, 0)}),
     "td3_pendulum": ("--steps 7000 --episodes 20", {"Mean return": (-700, 0)}),
+    "ppo_mujoco": ("--env Hopper-v5 --steps 12288 --episodes 5", {"Mean return": (100, 1000)}),
+    "rainbow_acrobot": ("--steps 1500 --episodes 2", {"Mean return": (-500, 0)}),
+    "sac_halfcheetah": (
+        "--env HalfCheetah-v5 --steps 600 --warmup 500 --episodes 1",
+        {"Mean return": (-1000, 1000)},
+    ),
+    "ppo_pong": ("--steps 1024 --episodes 1", {"Mean return": (-21, 21)}),
+    "dqn_pong": (
+        "--steps 1000 --warmup 600 --episodes 1",
+        {"Mean return": (-21, 21), "Frames stored for each step": (0, 1.05)},
+    ),
+    "ppo_text": (
+        "--steps 1920 --rate 0.003",
+        {"Reward, trained": (0.85, 1), "Reward, untrained": (0, 0.8)},
+    ),
+    "mappo_navigation": ("--steps 24576 --episodes 100", {"Mean return": (1.8, 4)}),
+    "offline_minari": (
+        "--steps 4000 --episodes 10",
+        {"Mean return": (-800, 0), "Mean return, behaviour": (-1100, -850)},
+    ),
     "recurrent_memory": (
         "",
         {
@@ -59,12 +83,36 @@ def check_page(app, name, source):
     if found := faults(script, source[0]):
         raise RuntimeError(f"{script}.py has not learnt: {'; '.join(found)}.")
     if shorter := RUNS[script][0]:
-        note = f"The output here is from a shorter run: ``python {script}.py {shorter}``."
-        source[0] = source[0].replace("\n.. GENERATED FROM", f"\n{note}\n\n.. GENERATED FROM", 1)
+        note = f"The output below is from a shorter run: ``python {script}.py {shorter}``."
+        if script == "ppo_text":
+            note += " Its two models are tiny and random, and know thirty words."
+        source[0] = after_introduction(source[0], note)
+
+
+def after_introduction(page, text):
+    return page.replace("\n.. GENERATED FROM", f"\n{text}\n\n.. GENERATED FROM", 1)
 
 
 def arguments(settings, variables):
-    return RUNS.get(Path(variables["src_file"]).stem, [""])[0].split()
+    script = Path(variables["src_file"])
+    return RUNS.get(script.stem, [""])[0].split() + scratch_arguments(script, _scratch().name)
+
+
+def scratch_arguments(script, folder):
+    """Keeps a script's log and checkpoint in a folder, and gives it models that need no download."""
+    options = []
+    if '"--folder"' in script.read_text(encoding="utf-8"):
+        options.append(f"--folder={Path(folder, script.stem)}")
+    if script.stem == "ppo_text":
+        from docs.tiny_models import save_tiny_models
+
+        options += save_tiny_models(folder)
+    return options
+
+
+@functools.cache
+def _scratch():
+    return tempfile.TemporaryDirectory()
 
 
 def reading_order(file):

@@ -13,17 +13,23 @@ from torchrl_modules_ref import cli
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.slow  # one of the examples starts Ray
+@pytest.mark.slow
 def test_verify_runs_from_the_wheel_outside_the_checkout(tmp_path):
+    """The wheel is the package, byte for byte. `make docs` verifies all of that, and this a part."""
     build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
     subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        assert "torchrl_modules_ref/py.typed" in wheel.namelist()
+        packed = {x: wheel.read(x) for x in wheel.namelist() if ".dist-info/" not in x}
         wheel.extractall(tmp_path / "site")
+    files = (x for x in ROOT.glob("torchrl_modules_ref/**/*") if "__pycache__" not in x.parts)
+    assert packed == {x.relative_to(ROOT).as_posix(): x.read_bytes() for x in files if x.is_file()}
+    assert "torchrl_modules_ref/py.typed" in packed
     script = (
         "import sys; sys.modules['pytest'] = None\n"
         "from torchrl_modules_ref import cli; print(cli.__file__)\n"
-        "sys.exit(cli.main(['verify', '--workers', '--timeout', '600']))"
+        "from torchrl_modules_ref.verify import discovery; list(discovery.modules())\n"
+        "parts = ['torchrl_modules_ref.functional', 'SACLoss', 'ParallelEnv', 'Hash']\n"
+        "sys.exit(cli.main(['verify', *parts, '--workers', '--timeout', '600']))"
     )
     env = os.environ | {
         "PYTHONPATH": os.pathsep.join([str(tmp_path / "site"), str(ROOT / "tests" / "startup")])

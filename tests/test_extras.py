@@ -10,6 +10,7 @@ OPTIONAL = (
 FEATURES = {
     "envs.GymEnv('CartPole-v1')": "gym",
     "envs.GymWrapper(object())": "gym",
+    "envs.atari_env('ALE/Pong-v5')": "atari",
     "envs.ChessEnv()": "chess",
     "envs.DMControlEnv('cheetah', 'run')": "dm-control",
     "envs.Tokenizer(['x'], ['y'], tokenizer='a-name')": "transformers",

@@ -36,6 +36,9 @@ KEYWORDS = {
     "guides/losses/offline": "RL CQL IQL",
     "guides/losses/imitation": "learning behavior behaviour cloning GAIL",
     "guides/losses/multi_agent": "QMIX MARL",
+    "gallery/training/dqn_pong": "Atari",
+    "gallery/training/ppo_pong": "Atari",
+    "gallery/training/ppo_text": "RLHF LLM",
     "gallery/training/resume": "checkpoint save load",
     "gallery/training/recurrent_memory": "RNN recurrent",
 }

@@ -48,7 +48,7 @@ def make_envs(count):
     if args.task == "navigation":
         return VmasEnv("navigation", num_envs=count, max_steps=100, n_agents=3, device=args.device)
     options = {"parallel": True, "continuous_actions": True, "device": args.device}
-    return SerialEnv(count, lambda: PettingZooEnv("simple_spread_v3", **options))
+    return SerialEnv(count, lambda: PettingZooEnv("mpe/simple_spread-v4", **options))
 
 
 envs = make_envs(128)

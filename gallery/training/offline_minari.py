@@ -94,8 +94,8 @@ if not args.dataset:
 # %%
 # Loading it
 # ----------
-# As in the papers, observations are standardised, and rewards are scaled so that the best and the worst
-# episode differ by 1,000. The dataset says which environment it came from.
+# Observations are standardised, as for TD3+BC. Rewards are scaled so that the best and the worst episode
+# differ by 1,000, as for IQL. The dataset says which environment it came from.
 
 steps = DoubleToFloat()(MinariExperienceReplay(name, batch_size=256)[:]).to(args.device)
 rewards = steps["next", "reward"]
@@ -120,7 +120,7 @@ action_spec = test_envs.action_spec_unbatched
 # The agents
 # ----------
 # All three have the same network, whose output a tanh keeps in the motors' range. IQL puts a normal
-# around that. The settings are the papers' for locomotion, but for the networks, which are narrower.
+# around that. The losses have the papers' settings for locomotion.
 
 
 def network(inputs, outputs):
@@ -160,6 +160,10 @@ update = Update(loss, optimizer, parts.get("updater"), mode="replay")
 # --------
 # TD3+BC trains its actor at every other update. The trials are only watched: nothing from them enters
 # the buffer, and the score is that of the last weights.
+#
+# Train for longer than the critics' loss suggests. What decides this task is the value of standing
+# still at the top, which is rare in the data and is learnt last. Until then, IQL's actor pumps energy
+# into the swing and never brakes, which is worse than doing nothing.
 
 evaluator = Evaluator(test_envs, actor, num_trajectories=args.episodes)
 
@@ -182,7 +186,8 @@ for step in progress:
 
     if step % max(args.steps // 10, 1_000) == 0 or step == args.steps:
         curve[step] = mean_return(args.seed + 1_000)
-        logger.log_scalar("return", curve[step], step=step)
+        terms = {key: term for key, term in metrics.items() if key.startswith("loss")}
+        logger.log_metrics({**terms, "return": curve[step]}, step=step)
         progress.set_postfix({"return": curve[step]})
         checkpointer.save(step)
 

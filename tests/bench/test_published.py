@@ -8,6 +8,7 @@ from statistics import median
 import pytest
 
 from docs.performance_tables import newest_runs, on_gpus, on_the_cpu
+from tools.scores.studies import SMALL
 from torchrl_modules_ref.bench.reporting import report
 from torchrl_modules_ref.bench.workloads import families
 
@@ -53,8 +54,9 @@ def test_the_readme_agrees(published, words):
 
 def test_the_agents_reach_the_zoos_scores_as_the_readme_says():
     assert "reach the RL Baselines3 Zoo's scores" in prose("README.md")
-    for script in json.loads((RESULTS / "training/scores.json").read_bytes())["scripts"].values():
-        assert median(run["score"] for run in script["runs"]) >= script["zoo"]
+    for key, study in SMALL.items():
+        runs = json.loads((RESULTS / f"training/{key}.json").read_bytes())["runs"]
+        assert median(run["score"] for run in runs) >= study.reference.score
 
 
 @pytest.mark.parametrize("file", ["README.md", "docs/performance.md"])

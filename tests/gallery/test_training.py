@@ -1,6 +1,5 @@
 """The training scripts, on runs that are too short to learn. `make docs` checks that they learn."""
 
-import json
 import runpy
 import sys
 from pathlib import Path
@@ -11,10 +10,11 @@ import matplotlib.pyplot as plt
 import pytest
 import torch
 
-from docs import learning
-from tools.scores.publish import WORLDS
+from docs import full_runs, learning
+from tests.gallery.test_resuming import RESUMABLE
 from tools.scores.races import RACES
 from tools.scores.runs import digest, script
+from tools.scores.studies import SMALL, STUDIES
 from torchrl_modules_ref.modules import GPWorldModel
 from torchrl_modules_ref.objectives import Update
 
@@ -38,8 +38,7 @@ BRIEF = {
 }
 # In two episodes, a guess can be right both times.
 GUESSES = {"recurrent_memory": ["--episodes=100"]}
-RESULTS = json.loads((ROOT / "docs/results/training/scores.json").read_text())
-PUBLISHED = RESULTS["scripts"]
+RACED, PUBLISHED = full_runs.races(), full_runs.published()
 
 
 @pytest.fixture
@@ -74,7 +73,11 @@ def keep_pilco_untrained(monkeypatch):
 
 
 def test_the_build_checks_every_script():
-    assert {file.stem for file in SCRIPTS.glob("*.py")} == set(learning.RUNS) == {*BRIEF, "ray_ppo"}
+    assert (
+        {file.stem for file in SCRIPTS.glob("*.py")}
+        == set(learning.RUNS)
+        == {*BRIEF, *RESUMABLE, "ray_ppo"}
+    )
 
 
 @pytest.mark.parametrize("name", BRIEF)
@@ -121,7 +124,7 @@ def plain_update(loss, optimizer, target_updater=None, *, max_grad_norm=None, mo
     return update
 
 
-@pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.parametrize("name", SMALL)
 def test_a_script_trains_on_torchrl_with_its_imports_changed(run, name, monkeypatch):
     monkeypatch.setattr("torchrl.objectives.Update", plain_update, raising=False)
     names, (out, _) = run(name, package="torchrl")
@@ -132,17 +135,28 @@ def test_a_script_trains_on_torchrl_with_its_imports_changed(run, name, monkeypa
     assert "Mean return" in out
 
 
-@pytest.mark.parametrize("name", [*PUBLISHED, *WORLDS])
-def test_the_published_scores_are_of_this_code_and_meet_their_goal(name):
-    found = (PUBLISHED | RESULTS["worlds"])[name]
-    assert found["digest"] == digest(name), "The script has changed. Run `make scores`."
-    assert len(found["runs"]) == (len(WORLDS[name][0]) if name in WORLDS else 5)
-    assert median(run["score"] for run in found["runs"]) >= found["goal"]
+@pytest.mark.parametrize("key", PUBLISHED)
+def test_the_published_scores_are_of_this_code_and_meet_their_goal(key):
+    study, found = PUBLISHED[key]
+    assert found["digest"] == digest(study.script), "The script has changed. Run `make scores`."
+    assert (len(found["runs"]), found["options"]) == (study.seeds, list(study.options))
+    assert all({"Python", "torch"} <= run["versions"].keys() for run in found["runs"])
+    assert study.goal is None or median(run["score"] for run in found["runs"]) >= study.goal
+
+
+def test_every_published_file_is_of_a_study():
+    assert {file.stem for file in full_runs.RESULTS.iterdir()} <= {*STUDIES, "races"}
+
+
+@pytest.mark.parametrize("key", ["iql", "td3_bc"])
+def test_offline_learning_beats_cloning_on_every_seed(key):
+    ours, cloned = ([run["score"] for run in PUBLISHED[x][1]["runs"]] for x in (key, "cloning"))
+    assert min(ours) > max(cloned)
 
 
 @pytest.mark.parametrize("label", RACES)
 def test_the_published_races_are_of_this_code(label):
-    race, details = RACES[label], RESULTS["timed"]["details"][label]
+    race, details = RACES[label], RACED["details"][label]
     assert details["digests"] == race.digests, "A script has changed. Run `make scores`."
     assert details["steps"] == race.steps
 
@@ -156,7 +170,7 @@ def test_the_published_races_are_of_this_code(label):
     ],
 )
 def test_the_readme_has_the_published_lead_over_stable_baselines3(label, claim):
-    seconds = RESULTS["timed"]["races"][label]
+    seconds = RACED["races"][label]
     ratio = median(sb3 / ours for ours, sb3 in zip(seconds["ours"], seconds["sb3"], strict=True))
     assert claim.format(ratio) in " ".join((ROOT / "README.md").read_text("utf-8").split())
 

@@ -66,6 +66,8 @@ def test_buffers(kind, way, tmp_path):
 
 
 def build_storage(make, kind):
+    if kind is data.LazyFrameStorage:
+        return make(10, "wide", frame_dims=1)
     return make(rows()) if kind is data.TensorStorage else make(10)
 
 

@@ -69,7 +69,7 @@ def test_groups_of_agents(root_done):
 # TorchRL lacks the first, prints tensors to hash them, needs torchvision, and draws other actions.
 INCOMPARABLE = ("ReduceTransform", "Hash", "Resize", "NoopResetEnv")
 INCOMPARABLE += ("CenterCrop", "VecNormV2 stateless")  # needs torchvision; has another variance
-INCOMPARABLE += ("CountBonus", "RNDTransform")  # is only ours; has test_exploration.py
+INCOMPARABLE += ("CountBonus", "RewardNorm", "RNDTransform")  # only ours; has test_exploration.py
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name not in INCOMPARABLE])

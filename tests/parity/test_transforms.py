@@ -23,7 +23,7 @@ STORED = {
     "Reward2GoTransform": lambda p: p.Reward2GoTransform(),
     "Tokenizer": lambda p: p.Tokenizer(["a"], ["b"], tokenizer=list),
 }
-ONLY_OURS = ("CountBonus", "ReduceTransform", "Resize")  # TorchRL's last needs torchvision
+ONLY_OURS = ("CountBonus", "ReduceTransform", "RewardNorm", "Resize")  # its last needs torchvision
 MADE_BY_BOTH = {k: x for k, x in CASES.items() if k not in ONLY_OURS} | STORED
 
 

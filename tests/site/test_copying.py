@@ -107,7 +107,7 @@ def test_an_interpreter_reads_each_block_of_the_site_as_a_file_would(site):
 @pytest.mark.parametrize(
     ("path", "made"),
     [
-        ("index.html", "done"),
+        ("index.html", "q"),
         (f"{API}objectives.SACLoss.html", "loss"),
         (f"{API}objectives.TQCLoss.html", "loss"),
         (f"{API}envs.Hash.html", "Hash"),

@@ -4,6 +4,7 @@ import ast
 import hashlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -27,15 +28,27 @@ def digest(name):
     return hashlib.sha256("\n".join(map(ast.unparse, code)).encode()).hexdigest()[:16]
 
 
-def run(name, seed, options=()):
-    """Runs a script, or goes on from its checkpoint, and returns what it found."""
+def run(name, seed, options=(), film=None):
+    """Runs a script, or goes on from its checkpoint, and returns what it found.
+
+    ``film`` is a path for an animation of the trained agent.
+    """
     output = _kept(name, seed, "untimed", *options)
-    if not output.exists():
+    kept_film = output.with_suffix(".webp")
+    if not output.exists() or (film and not kept_film.exists()):
         is_resumable = '"--folder"' in script(name).read_text(encoding="utf-8")
         folder = [f"--folder={output.with_suffix('')}"] * is_resumable
-        _finish(_launch(name, seed, [*options, *folder], output))
+        _finish(_launch(name, seed, [*options, *folder], output, kept_film if film else ""))
+    if film:
+        shutil.copyfile(kept_film, film)
     found = _read(name, seed, output)
     return {field: x for field, x in found.items() if field not in ("start", "seconds")}
+
+
+def forget(name):
+    """Removes a script's kept runs and their checkpoints."""
+    for path in KEPT.glob(f"{name}-*"):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 def run_in_turns(jobs, seed):
@@ -60,10 +73,12 @@ def _kept(name, seed, *kind):
     return KEPT / f"{name}-{digest(name)}-{seed}-{''.join(kind)}.json"
 
 
-def _launch(name, seed, options, output):
+def _launch(name, seed, options, output, film=""):
     command = [sys.executable, HERE / "one_run.py", output, script(name), f"--seed={seed}"]
     quiet = os.environ | {"MPLBACKEND": "Agg", "TQDM_DISABLE": "1", "OMP_NUM_THREADS": "1"}
-    return subprocess.Popen([*command, *options], env=quiet, stdout=subprocess.DEVNULL)
+    quiet |= {"FILM": str(film), "SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"}
+    quiet["MUJOCO_GL"] = "osmesa" if film else "disable"
+    return subprocess.Popen([*command, *options], env=quiet)
 
 
 def _finish(process):

@@ -1,4 +1,4 @@
-"""Loggers and video."""
+"""Loggers, video and checkpoints."""
 
 from torchrl_modules_ref._core.differences.classes import answer_for_differences
 from torchrl_modules_ref.record.checkpointer import Checkpointer

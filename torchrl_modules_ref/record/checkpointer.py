@@ -25,8 +25,7 @@ class Checkpointer:
     """Saves the parts of a run in a folder, so that a later process can go on with it.
 
     The global random streams of torch, NumPy and Python are saved too. If a save is killed, or the
-    disk fills, the folder still has the last one, whole. Loading runs no code from the folder. A
-    run's folder serves one process at a time.
+    disk fills, the folder still has the last one, whole. A run's folder serves one process at a time.
 
     Args:
         folder: Where the checkpoint is. Other files there, such as a log, are left alone.
@@ -71,17 +70,22 @@ class Checkpointer:
         self._buffers = {name: x for name, x in parts.items() if isinstance(x, ReplayBuffer)}
         self._is_own = False  # whether the folder's checkpoint is of this run
 
-    def load(self) -> int:
-        """Restores the parts, and returns the saved step. Without a checkpoint, it returns 0."""
+    def load(self, *, allow_pickle: bool = False) -> int:
+        """Restores the parts, and returns the saved step. Without a checkpoint, it returns 0.
+
+        Args:
+            allow_pickle: Whether to load objects other than tensors and plain values, such as NumPy's
+                numbers. That can run code from the folder, so allow it only for one that you trust.
+        """
         if not self._exists():
             return 0
         state = checkpoints.read(self._folder, allow_pickle=False, bulk=None)
         check_format(state, FORMAT, VERSION, str(self._folder))
         self._check_same_run(state)
-        saved = torch.load(io.BytesIO(state["parts"]), map_location="cpu", weights_only=True)
+        saved = self._read(state["parts"], allow_pickle)
         for name, part in self._parts.items():
             if name in self._buffers:
-                part.loads(self._folder / state["buffers"] / name)
+                part.loads(self._folder / state["buffers"] / name, allow_pickle=allow_pickle)
             elif isinstance(part, list):
                 part[:] = saved[name]
             elif isinstance(part, dict):
@@ -126,13 +130,16 @@ class Checkpointer:
             if name not in self._buffers
         }
         torch.save(states, file := io.BytesIO())
-        data = file.getvalue()
-        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data)):
-            raise TypeError(
-                f"The parts hold {', '.join(sorted(unsafe))}, which could not be loaded without running "
-                "code. Use tensors and Python's own numbers, strings, lists and dictionaries."
+        return file.getvalue()
+
+    def _read(self, data: bytes, allow_pickle: bool) -> dict[str, Any]:
+        unsafe = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data))
+        if unsafe and not allow_pickle:
+            raise ValueError(
+                f"{self._folder} holds a pickled {min(unsafe)}, and loading that can run code. If you "
+                "trust the checkpoint, pass allow_pickle=True."
             )
-        return data
+        return torch.load(io.BytesIO(data), map_location="cpu", weights_only=not allow_pickle)
 
     def _check_same_run(self, state: Mapping[str, Any]) -> None:
         saved, own = state["settings"], self._settings

@@ -5,11 +5,25 @@ from tensordict import NonTensorStack, TensorDict
 
 from tests.steps import assert_same
 from torchrl_modules_ref import data
+from torchrl_modules_ref._core.trees import node_at
+
+
+class WideFrames(data.LazyFrameStorage):
+    """Takes the entry "wide" for a frame, in the items that have one."""
+
+    def __init__(self, max_size, ndim=1):
+        super().__init__(max_size, "wide", frame_dims=1, ndim=ndim)
+
+    def _allocate(self, node, size, device):
+        self._paths = [path for path in self._paths if node_at(node, path)]
+        return super()._allocate(node, size, device)
+
 
 STORAGES = {
     "ListStorage": data.ListStorage,
     "LazyTensorStorage": data.LazyTensorStorage,
     "LazyMemmapStorage": data.LazyMemmapStorage,
+    "LazyFrameStorage": WideFrames,
 }
 SAMPLERS = {
     "RandomSampler": lambda: data.RandomSampler(),

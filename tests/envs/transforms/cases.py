@@ -50,6 +50,7 @@ CASES = {
     ),
     "Resize": lambda p: p.Resize(3, 2, "bicubic", ["image"]),
     "RewardClipping": lambda p: p.RewardClipping(1.5, 2.5),
+    "RewardNorm": lambda p: p.RewardNorm(0.9),
     "RewardScaling": lambda p: p.RewardScaling(1, 3, standard_normal=True),
     "RewardSum": lambda p: p.RewardSum(),
     "SelectTransform": lambda p: p.SelectTransform("observation"),

@@ -19,9 +19,10 @@ OURS = SimpleNamespace(**vars(data) | vars(envs))
 LENGTHS = [{"length": 2}, {"length": 3}, {"length": 5}]
 # These mix the rows of a batch, or refuse one.
 NOT_ROW_BY_ROW = ["VecNorm", "VecNormV2", "NoopResetEnv", "TrajCounter", "RNDTransform"]
+NOT_ROW_BY_ROW += ["RewardNorm"]
 # These change the course of an episode, or learn from it, so stored steps come out differently.
 NOT_REPLAYABLE = ["FrameSkipTransform", "NoopResetEnv", "VecNorm", "StepCounter", "Compose"]
-NOT_REPLAYABLE += ["VecNormV2", "VecNormV2 stateless", "TrajCounter"]
+NOT_REPLAYABLE += ["VecNormV2", "VecNormV2 stateless", "TrajCounter", "RewardNorm"]
 NOT_REPLAYABLE += ["BatchSizeTransform"]  # whose function would see time as a batch dimension
 
 

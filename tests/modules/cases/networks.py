@@ -72,6 +72,10 @@ CASES = {
     "DuelingCnnDQNet atoms": Case(
         lambda p: p.DuelingCnnDQNet((5, 3), (5, 1), SMALL, SMALL), normal(IMAGES)
     ),
+    "DuelingMlpDQNet": Case(lambda p: p.DuelingMlpDQNet(3), normal((5, 3)), exports=True),
+    "ScalePixels": Case(
+        lambda p: p.ScalePixels(), lambda: (torch.randint(256, (2, 3), dtype=torch.uint8),)
+    ),
     "VmapModule": Case(vmapped(), data((3, 4), x=2)),
     "VmapModule loop": Case(vmapped(0, True), data((3, 4), x=2)),
     "NoisyLinear": Case(lambda p: p.NoisyLinear(3, 2), normal((5, 3)), exports=True),

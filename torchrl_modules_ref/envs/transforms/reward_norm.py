@@ -129,7 +129,8 @@ class RewardNorm(RunningNorm):
         return tensordict_reset
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
-        learns = self._host_env().training and not self.frozen
+        env = self._host_env()
+        learns = (self if env is None else env).training and not self.frozen
         mask, updated = look_up(tensordict, "_step"), {}
         for key in self.in_keys:
             before = self._needed_entry(tensordict, _sum_key(key))

@@ -16,7 +16,7 @@ class ScalePixels(nn.Module):
         expected = [byte / 255 for byte in x.tolist()]
 
     Batches and buffers can then keep their images as bytes, in a quarter of the memory. The result
-    has torch's default dtype.
+    has the network's dtype.
 
     Examples:
         >>> import torch
@@ -25,6 +25,12 @@ class ScalePixels(nn.Module):
         tensor([0.0000, 0.2000, 1.0000])
     """
 
+    brightest: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("brightest", torch.tensor(255.0), persistent=False)
+
     def forward(self, pixels: Tensor) -> Tensor:
         """Scales ``uint8`` images of any shape."""
         if pixels.dtype != torch.uint8:
@@ -32,4 +38,4 @@ class ScalePixels(nn.Module):
                 f"ScalePixels reads bytes, got {pixels.dtype}. Images that have been through "
                 "ToTensorImage are scaled already."
             )
-        return pixels / 255
+        return pixels / self.brightest
