@@ -120,7 +120,9 @@ action_spec = test_envs.action_spec_unbatched
 # The agents
 # ----------
 # All three have the same network, whose output a tanh keeps in the motors' range. IQL puts a normal
-# around that. The losses have the papers' settings for locomotion.
+# around that. The losses have the papers' settings for locomotion, but for one. TD3+BC divides the
+# critic's pull by the size of the values, and one torque moves the pendulum's by only a hundredth of
+# that. With the paper's α it would do little more than clone.
 
 
 def network(inputs, outputs):
@@ -143,7 +145,7 @@ if args.algorithm == "iql":
     value = ValueOperator(network(senses, 1))
     loss = IQLLoss(policy, critic, value, expectile=0.7, temperature=3.0)
 elif args.algorithm == "td3_bc":
-    loss = TD3BCLoss(actor, critic, action_spec=action_spec)
+    loss = TD3BCLoss(actor, critic, action_spec=action_spec, alpha=None if args.dataset else 400)
 else:
     loss = BCLoss(actor)
 
