@@ -132,6 +132,12 @@ def show_full_runs(app, name, source):
         source[0] = learning.after_introduction(source[0], head)
 
 
+def open_only_this_branch(app, page, template, context, tree):
+    """Furo lists every page in every page's sidebar, which would take most of Sphinx's time."""
+    if whole := context.get("toctree"):
+        context["toctree"] = lambda **options: whole(**options | {"collapse": True})
+
+
 def setup(app):
     app.connect("autodoc-process-signature", constructor_signature)
     app.connect("autodoc-process-docstring", borrowed_docstring, priority=400)  # before Napoleon
@@ -142,6 +148,7 @@ def setup(app):
     app.connect("source-read", show_full_runs)
     app.connect("builder-inited", full_runs.replace_thumbnails, priority=900)  # after the gallery
     app.connect("source-read", functools.partial(add_gpu_rows, on_gpus(runs)))
+    app.connect("html-page-context", open_only_this_branch, priority=100)  # before Furo
     app.connect("doctree-resolved", fold_examples)
     # Once the gallery's timings are done, frequent garbage collections only slow Sphinx down.
     app.connect("env-before-read-docs", lambda *_: gc.set_threshold(200_000, 10, 100))
