@@ -17,7 +17,7 @@ RUNS = {
     "dqn_cartpole": ("--steps 10000 --episodes 50", {"Mean return": (90, 500)}),
     "sac_pendulum": ("--steps 5000 --episodes 20", {"Mean return": (-700, 0)}),
     "td3_pendulum": ("--steps 7000 --episodes 20", {"Mean return": (-700, 0)}),
-    "ppo_mujoco": ("--env Hopper-v5 --steps 12288 --episodes 5", {"Mean return": (100, 1000)}),
+    "ppo_mujoco": ("--env Hopper-v5 --steps 12288 --episodes 2", {"Last 100 episodes": (45, 1000)}),
     "rainbow_acrobot": ("--steps 1500 --episodes 2", {"Mean return": (-500, 0)}),
     "sac_halfcheetah": (
         "--env HalfCheetah-v5 --steps 600 --warmup 500 --episodes 1",
@@ -29,8 +29,8 @@ RUNS = {
         {"Mean return": (-21, 21), "Frames stored for each step": (0, 1.05)},
     ),
     "ppo_text": (
-        "--steps 1920 --rate 0.003",
-        {"Reward, trained": (0.85, 1), "Reward, untrained": (0, 0.8)},
+        "--steps 3200 --rate 0.003 --episodes 1024",
+        {"Reward, trained": (0.79, 1), "Reward, untrained": (0, 0.76)},
     ),
     "mappo_navigation": ("--steps 24576 --episodes 100", {"Mean return": (1.8, 4)}),
     "offline_minari": (

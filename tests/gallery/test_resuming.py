@@ -18,7 +18,7 @@ RESUMABLE = {
     "rainbow_acrobot": (1000, ""),
     "ppo_pong": (1024, ""),
     "dqn_pong": (200, "--warmup=0"),
-    "ppo_text": (32, "--episodes=64"),
+    "ppo_text": (32, "--episodes=256"),
     "mappo_navigation": (4096, ""),
     "offline_minari": (4, ""),
 }

@@ -7,7 +7,7 @@ from PIL import Image, ImageDraw
 
 from torchrl_modules_ref.envs import SerialEnv, set_exploration_type
 
-SIZE, FRAMES, SEED = 240, 150, 3_000
+SIZE, FRAMES, SEED = 240, 120, 3_000
 POLICIES = "player", "planner", "actor", "policy"  # a script's is the first of these that it has
 
 
@@ -29,7 +29,7 @@ def save_film(names, path):
         env.rollout(FRAMES * skip * (3 if is_game else 1), act, break_when_any_done=False)
     timing = {"duration": round(1000 * seconds * skip), "loop": 0}
     frames[0].save(
-        path, save_all=True, append_images=frames[1:], lossless=is_game, quality=50, **timing
+        path, save_all=True, append_images=frames[1:], lossless=is_game, quality=35, **timing
     )
 
 
@@ -40,6 +40,9 @@ def _simulator(names):
     simulator = env.unwrapped[0]
     simulator.render_mode = "rgb_array"
     is_game = hasattr(simulator, "ale")
+    if hasattr(simulator, "mujoco_renderer"):  # whose default camera stays behind
+        simulator.mujoco_renderer.camera_id = simulator.model.camera("track").id
+        simulator.model.mat_texrepeat[:] /= 6  # larger tiles on the floor make a smaller file
 
     def draw():
         image = Image.fromarray(simulator.ale.getScreenRGB() if is_game else simulator.render())
