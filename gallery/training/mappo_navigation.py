@@ -28,7 +28,7 @@ parser.add_argument("--algorithm", choices=["mappo", "ippo"], default="mappo")
 parser.add_argument("--task", choices=["navigation", "simple_spread"], default="navigation")
 parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--device", default="cpu")
-parser.add_argument("--steps", type=int, default=409_600, help="environment steps to train for")
+parser.add_argument("--steps", type=int, default=204_800, help="environment steps to train for")
 parser.add_argument("--episodes", type=int, default=200, help="episodes to evaluate on")
 parser.add_argument("--folder", help="for the log and the checkpoint; an earlier run's resumes it")
 args = parser.parse_args([] if "ipykernel" in sys.modules else None)
@@ -63,6 +63,9 @@ motors = envs.full_action_spec_unbatched[ACTION]
 # --------
 # Each entry of the group has a dimension for the agents. ``centralized`` is the one switch between the
 # two algorithms. Every robot has its own reward, so each gets its own advantage.
+#
+# A robot is paid for coming closer, and so a detour costs it only the discount. At 0.99 that is too
+# little: IPPO's robots first learn to arrive, and then wander off.
 
 RATE = 1e-3
 is_mappo = args.algorithm == "mappo"
@@ -86,7 +89,7 @@ actor = ProbabilisticActor(
 critic = ValueOperator(network(1, centralized=is_mappo), [SEEN])
 
 loss = (MAPPOLoss if is_mappo else IPPOLoss)(actor, critic, clip_epsilon=0.2, entropy_bonus=False)
-loss.make_value_estimator(gamma=0.99, lmbda=0.9)
+loss.make_value_estimator(gamma=0.9, lmbda=0.9)
 loss.set_keys(reward=REWARD)
 optimizer = torch.optim.Adam(loss.parameters(), RATE, fused=True)
 update = Update(loss, optimizer, max_grad_norm=1.0, mode="replay")

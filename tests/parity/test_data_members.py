@@ -35,7 +35,7 @@ NAMES = [
     name
     for name in data.__all__
     if inspect.isclass(getattr(data, name)) and name not in NO_OBJECT and NO_OBJECT[-1] not in name
-    if name != "SimHash"  # which TorchRL lacks
+    if name not in ("LazyFrameStorage", "SimHash")  # which TorchRL lacks
 ]
 
 

@@ -78,6 +78,7 @@ MAKERS = {
     "set_recurrent_mode": lambda p: p.set_recurrent_mode(True),
 }
 del MAKERS["GPWorldModel"]  # TorchRL's needs BoTorch
+del MAKERS["ScalePixels"]  # which TorchRL lacks
 
 
 @pytest.mark.parametrize("name", MAKERS)

@@ -67,7 +67,7 @@ class Checkpointer:
                 )
         self._folder, self._parts = Path(folder).expanduser().absolute(), parts
         self._settings = {name: repr(value) for name, value in (settings or {}).items()}
-        self._buffers = {name: x for name, x in parts.items() if isinstance(x, ReplayBuffer)}
+        self._replays = {name: x for name, x in parts.items() if isinstance(x, ReplayBuffer)}
         self._is_own = False  # whether the folder's checkpoint is of this run
 
     def load(self, *, allow_pickle: bool = False) -> int:
@@ -84,7 +84,7 @@ class Checkpointer:
         self._check_same_run(state)
         saved = self._read(state["parts"], allow_pickle)
         for name, part in self._parts.items():
-            if name in self._buffers:
+            if name in self._replays:
                 part.loads(self._folder / state["buffers"] / name, allow_pickle=allow_pickle)
             elif isinstance(part, list):
                 part[:] = saved[name]
@@ -109,7 +109,7 @@ class Checkpointer:
         state |= {"settings": self._settings, "names": list(self._parts)}
         state |= {"parts": self._serialised(), "streams": _streams()}
         try:
-            for name, buffer in self._buffers.items():
+            for name, buffer in self._replays.items():
                 buffer.dumps(self._folder / buffers / name)
         except BaseException:
             shutil.rmtree(self._folder / buffers, ignore_errors=True)
@@ -127,7 +127,7 @@ class Checkpointer:
         states = {
             name: part if isinstance(part, dict | list) else part.state_dict()
             for name, part in self._parts.items()
-            if name not in self._buffers
+            if name not in self._replays
         }
         torch.save(states, file := io.BytesIO())
         return file.getvalue()

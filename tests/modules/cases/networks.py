@@ -74,7 +74,9 @@ CASES = {
     ),
     "DuelingMlpDQNet": Case(lambda p: p.DuelingMlpDQNet(3), normal((5, 3)), exports=True),
     "ScalePixels": Case(
-        lambda p: p.ScalePixels(), lambda: (torch.randint(256, (2, 3), dtype=torch.uint8),)
+        lambda p: p.ScalePixels(),
+        lambda: (torch.randint(256, (2, 3), dtype=torch.uint8),),
+        no_parity="TorchRL lacks it",
     ),
     "VmapModule": Case(vmapped(), data((3, 4), x=2)),
     "VmapModule loop": Case(vmapped(0, True), data((3, 4), x=2)),
