@@ -17,7 +17,6 @@ CLASSES = {name: found for name, found in PUBLIC.items() if inspect.isclass(foun
 
 def peer(name):
     path = CLASSES[name][1][0].replace("torchrl_modules_ref", "torchrl")
-    path += ".models" * (name == "DuelingMlpDQNet")  # its only home in TorchRL
     return getattr(importlib.import_module(path), name)
 
 

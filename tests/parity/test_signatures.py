@@ -20,6 +20,8 @@ PUBLIC = {
     if (shared := [path for path in paths if path.partition(".")[2] not in TABLE["own_paths"]])
     and name not in TABLE["own"]
 }
+# TorchRL has it only here.
+PUBLIC["DuelingMlpDQNet"] = PUBLIC["DuelingMlpDQNet"][0], ["torchrl_modules_ref.modules.models"]
 
 
 def arguments(obj):
