@@ -3,7 +3,7 @@ DQN plays Pong, with each frame stored once
 ===========================================
 
 DQN replays its last million steps. A step has two stacks of four frames, so a plain buffer would take
-56 GB. This one keeps each frame once, in 7 GB at most. The network is the small one of Mnih et al.
+56 GB. This one keeps each frame once, in about 7 GB. The network is the small one of Mnih et al.
 (2013), which a CPU can train, and the targets are double DQN's, over three steps. It needs the extra
 ``atari``, and ``--env`` takes any other game.
 """
@@ -140,6 +140,8 @@ with Evaluator(
 print(f"Mean return: {score:.1f}")
 
 _, axes = plt.subplots(figsize=(7, 3.5), layout="constrained")
-axes.plot(curve.keys(), curve.values(), ".-")
-axes.set(xlabel="environment steps", ylabel="score of the last 20 games")
+axes.plot(curve.keys(), curve.values(), ".-", label="the last 20 games of training")
+axes.axhline(score, color="C1", linestyle="--", label="the evaluation")
+axes.set(xlabel="environment steps", ylabel="score")
+axes.legend()
 plt.show()

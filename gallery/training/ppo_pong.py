@@ -154,6 +154,8 @@ with Evaluator(test_envs, actor, num_trajectories=args.episodes, exploration_typ
 print(f"Mean return: {score:.1f}")
 
 _, axes = plt.subplots(figsize=(7, 3.5), layout="constrained")
-axes.plot(curve.keys(), curve.values(), ".-")
-axes.set(xlabel="environment steps", ylabel="score of the last 20 games")
+axes.plot(curve.keys(), curve.values(), ".-", label="the last 20 games of training")
+axes.axhline(score, color="C1", linestyle="--", label="the evaluation")
+axes.set(xlabel="environment steps", ylabel="score")
+axes.legend()
 plt.show()
