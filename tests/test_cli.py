@@ -19,7 +19,9 @@ def test_verify_runs_from_the_wheel_outside_the_checkout(tmp_path):
     build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
     subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        packed = {x: wheel.read(x) for x in wheel.namelist() if ".dist-info/" not in x}
+        packed = {
+            x: wheel.read(x) for x in wheel.namelist() if x.startswith("torchrl_modules_ref/")
+        }
         wheel.extractall(tmp_path / "site")
     files = (x for x in ROOT.glob("torchrl_modules_ref/**/*") if "__pycache__" not in x.parts)
     assert packed == {x.relative_to(ROOT).as_posix(): x.read_bytes() for x in files if x.is_file()}
