@@ -18,7 +18,7 @@ QUERIES = [
     ("install", 1, "tutorial"),
     ("custom environment", 1, "guides/environments"),
     ("custom loss", 2, "guides/custom_losses"),
-    ("checkpoint", 1, "training/resume"),
+    ("checkpoint", 3, "guides/logging training/resume"),
     ("LSTM", 3, ".LSTMModule"),
     ("hash", 2, "guides/hashing .Hash"),
     ("collector", 2, "guides/collectors .Collector"),
