@@ -98,6 +98,7 @@ TRANSFORMS = {
         {"fn": torch.abs, "inv_fn": torch.abs},
     ),
     "UnsqueezeTransform": (BOTH_WAYS | {"dim": -1}, {"dim": -2}),
+    "RewardNorm": ({"gamma": 0.9}, {"gamma": 0.1, "clip": 0.01, "eps": 99.0}),
     "VecNorm": ({}, {"decay": 0.5, "eps": 9.0, "shapes": [(), ()]}),
     "VecNormV2": (KEYS, {"decay": 0.5, "eps": 9.0, "stateful": False, "reduce_batch_dims": True}),
 }
@@ -116,6 +117,7 @@ LEFT_TO_USERS = {
     "CatFrames": {"make_rb_transform_and_sampler"},
     "Hash": {"update_repertoire"},
     "ObservationNorm": {"init_stats"},
+    "RewardNorm": {"unfreeze", "to_observation_norm", "denorm"},
     "VecNorm": {"unfreeze", "to_observation_norm", "denorm"},
     "VecNormV2": {"unfreeze", "to_observation_norm", "denorm"},
 }

@@ -12,7 +12,7 @@ from tensordict import TensorDict
 
 from tests.both_ways import both_ways
 from tests.contract.rules import public_subclasses
-from tests.data.replay_buffers.parts import SAMPLERS, steps
+from tests.data.replay_buffers.parts import SAMPLERS, WideFrames, steps
 from torchrl_modules_ref import data
 from torchrl_modules_ref.data.replay_buffers.ring import Storage
 from torchrl_modules_ref.data.replay_buffers.samplers.base import Sampler
@@ -20,6 +20,7 @@ from torchrl_modules_ref.data.replay_buffers.trajectories import Boundaries
 
 DONE = ("next", "done")
 KINDS = {kind.__name__: kind for kind in public_subclasses(Storage)}
+KINDS["LazyFrameStorage"] = WideFrames
 SLICERS = [name for name in SAMPLERS if "Slice" in name]
 
 

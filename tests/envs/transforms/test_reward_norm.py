@@ -3,6 +3,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from torchrl_modules_ref.data import ReplayBuffer
 from torchrl_modules_ref.envs import (
     GymEnv,
     GymWrapper,
@@ -62,6 +63,8 @@ def test_stored_steps_and_a_frozen_copy_are_scaled_and_add_nothing():
     assert_close(norm(raw.clone())["next", "reward"], expected)
     assert_close(play(pendulum(norm.frozen_copy()))["next", "reward"], expected)
     assert_close(play(pendulum(norm.to_observation_norm()))["next", "reward"], expected)
+    (buffer := ReplayBuffer(transform=norm.clone())).extend(raw)
+    assert_close(buffer[:]["next", "reward"], expected)
     assert torch.equal(norm.scale["reward"], sigma)
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from torchrl_modules_ref._core.checks import check_unit_interval
 from torchrl_modules_ref._core.compat.entries import look_up, put, store
-from torchrl_modules_ref._core.keys import key_path, next_key
+from torchrl_modules_ref._core.keys import as_key, key_path, next_key
 from torchrl_modules_ref._core.sharing.state import Labels
 from torchrl_modules_ref.data import Composite, Unbounded
 from torchrl_modules_ref.envs.compose import Compose
@@ -153,6 +153,8 @@ class RewardNorm(RunningNorm):
         return False  # the sums' spread is about their mean
 
     def _statistics(self, key: NestedKey, moments: Moments | None = None) -> tuple[Tensor, Tensor]:
+        if key not in self._sums.value and key_path(key)[0] == "next":  # as a buffer names it
+            key = as_key(key_path(key)[1:])
         mean, sigma = super()._statistics(key, moments)
         return torch.zeros_like(mean), sigma
 
