@@ -2,6 +2,8 @@
 
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 OPTIONAL = (
     "ale_py chess dm_control docutils gymnasium matplotlib ray scipy sphinx torchrl transformers"
@@ -43,3 +45,13 @@ for feature in sys.argv[1:]:
 def test_each_feature_names_its_extra():
     out = subprocess.check_output([sys.executable, "-c", SCRIPT, *FEATURES], text=True)
     assert out.split() == [f'".[{extra}]"' for extra in FEATURES.values()]
+
+
+def test_the_tutorial_lists_every_extra():
+    root = Path(__file__).parents[1]
+    project = tomllib.loads((root / "pyproject.toml").read_text("utf-8"))["project"]
+    table = (
+        (root / "docs" / "tutorial.md").read_text("utf-8").split("| Extra |")[1].split("\n\n")[0]
+    )
+    listed = {name for row in table.splitlines() for name in row.split("|")[1].split("`")[1::2]}
+    assert listed == project["optional-dependencies"].keys()

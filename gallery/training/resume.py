@@ -10,7 +10,6 @@ the same weights, bit for bit. The agent is DDPG (Lillicrap et al., 2016).
 import argparse
 import sys
 import tempfile
-from pathlib import Path
 
 import matplotlib.pyplot as plt
 import torch
@@ -28,6 +27,7 @@ from torchrl_modules_ref.modules import (
     ValueOperator,
 )
 from torchrl_modules_ref.objectives import DDPGLoss, SoftUpdate, Update
+from torchrl_modules_ref.record import Checkpointer
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--seed", type=int, default=0)
@@ -90,41 +90,24 @@ class Run:
 # --------------
 # The loss has the networks and their targets. The collector has the episode under way, the
 # environment's generator and the exploration module. The noise and the buffer's samples come from
-# torch's own generators, the CPU's and the device's, so those are saved too, and restored last.
+# torch's own generators, which a :class:`~torchrl_modules_ref.record.Checkpointer` saves unasked.
 # ``Update`` has nothing of its own to save.
 
-PARTS = ("loss", "updater", "optimizer", "collector")
-gpu = None if args.device == "cpu" else torch.get_device_module(args.device)
+PARTS = "loss", "updater", "optimizer", "collector", "buffer", "curve"
 
 
-def save(run, folder):
-    state = {part: getattr(run, part).state_dict() for part in PARTS}
-    state |= {"curve": run.curve, "random": torch.get_rng_state()}
-    if gpu:
-        state["gpu_random"] = gpu.get_rng_state(args.device)
-    torch.save(state, folder / "run.pt")
-    run.buffer.dumps(folder / "buffer")
-
-
-def load(run, folder):
-    state = torch.load(folder / "run.pt")
-    for part in PARTS:
-        getattr(run, part).load_state_dict(state[part])
-    run.buffer.loads(folder / "buffer")
-    run.curve = state["curve"]
-    torch.set_rng_state(state["random"])
-    if gpu:
-        gpu.set_rng_state(state["gpu_random"], args.device)
+def checkpointer(run, folder):
+    return Checkpointer(folder, **{part: getattr(run, part) for part in PARTS})
 
 
 with tempfile.TemporaryDirectory() as folder:
     unbroken = Run(args.seed)
     unbroken.train(args.steps // 2)
-    save(unbroken, Path(folder))
+    checkpointer(unbroken, folder).save(args.steps // 2)
     unbroken.train(args.steps)
 
     resumed = Run(args.seed + 1)
-    load(resumed, Path(folder))
+    checkpointer(resumed, folder).load()
     resumed.train(args.steps)
 
 # %%

@@ -1,7 +1,8 @@
 """`torchrl-ref verify` on other people's code, which may do anything."""
 
 import contextlib
-import io
+import functools
+import multiprocessing
 import os
 import pty
 import re
@@ -10,12 +11,14 @@ import subprocess
 import sys
 import textwrap
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from tests.verify.commands import run_command
 from torchrl_modules_ref import cli
 from torchrl_modules_ref.verify import checks
 from torchrl_modules_ref.verify.docstrings import Docstring
@@ -38,15 +41,27 @@ def write(folder, files):
         (folder / name).write_text(text, "utf-8")
 
 
-def verify(folder, *arguments):
-    out, err = io.StringIO(), io.StringIO()
-    with contextlib.chdir(folder), contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-        status = cli.main(["verify", "-v", *arguments])
-    reports = re.findall(r"^(passed|skipped|FAILED) ([\w.]+)(.*(?:\n .*)*)", out.getvalue(), re.M)
+@functools.cache
+def lone_process():
+    """It has no other thread, so it forks, as the command does. A worker of pytest-xdist cannot."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _ends_the_lone_process():
+    yield
+    lone_process().shutdown()
+    lone_process.cache_clear()
+
+
+def verify(folder, *arguments, here=False):
+    call = functools.partial(run_command, folder, "verify", "-v", *arguments)
+    status, out, err = call() if here else lone_process().submit(call).result()
+    reports = re.findall(r"^(passed|skipped|FAILED) ([\w.]+)(.*(?:\n .*)*)", out, re.M)
     return SimpleNamespace(
         status=status,
-        out=out.getvalue(),
-        err=err.getvalue(),
+        out=out,
+        err=err,
         passed=[name for word, name, _ in reports if word == "passed"],
         skipped={name: rest for word, name, rest in reports if word == "skipped"},
         failed={name: rest for word, name, rest in reports if word == "FAILED"},
@@ -155,7 +170,7 @@ def project(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def whole(project):
-    return verify(project, "mine/")
+    return verify(project, "mine/", here=True)
 
 
 def test_each_object_is_found_once_and_counted(whole, project):
@@ -280,7 +295,7 @@ def optimize(monkeypatch, level):
 
 def test_stripped_docstrings_are_no_success(project, monkeypatch):
     optimize(monkeypatch, 2)
-    done = verify(project, "mine.loose")
+    done = verify(project, "mine.loose", here=True)
     assert (done.status, done.passed) == (2, [])
     assert "without -OO" in done.err
 
@@ -385,8 +400,7 @@ def starters(mark):
 
 
 @pytest.fixture
-def crowd(tmp_path, monkeypatch):
-    monkeypatch.delitem(sys.modules, "ray", raising=False)
+def crowd(tmp_path):
     asks = "import subprocess; subprocess.run(['true'])\n"
     files = {
         "ray.py": "def init(then): then()",
