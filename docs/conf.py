@@ -3,6 +3,7 @@
 import functools
 import gc
 import inspect
+import logging
 import os
 import re
 import sys
@@ -22,6 +23,8 @@ import learning
 from compatibility import compatibility_tables, fold_examples
 from performance_chart import training_chart
 from performance_tables import add_gpu_rows, newest_runs, on_gpus, on_the_cpu, performance_tables
+
+logging.basicConfig()  # or else a style of Furo's would turn on every library's INFO lines
 
 project = html_title = "torchrl_modules_ref"
 author = "The torchrl_modules_ref maintainers"

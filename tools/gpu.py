@@ -18,6 +18,7 @@ NEEDS = ("torch", "tensordict", "numba", "torchrl", "gymnasium", "pytest")
 # The files whose tests need more, and are left out without it.
 NEEDS_MORE = {
     "tests/collectors/test_single.py": ("psutil",),
+    "tests/gallery/test_devices.py": ("matplotlib", "tqdm"),
     "tests/gallery/test_training.py": ("matplotlib", "tqdm"),
 }
 # Families, and patterns for their rows. The time may run out, so the most important come first.

@@ -3,7 +3,7 @@ DQN plays Pong, with each frame stored once
 ===========================================
 
 DQN replays its last million steps. A step has two stacks of four frames, so a plain buffer would take
-56 GB. This one keeps each frame once, in about 7 GB. The network is the small one of Mnih et al.
+56 GB. This one keeps each frame once, in about 7 GB. The network has the small size of Mnih et al.
 (2013), which a CPU can train, and the targets are double DQN's, over three steps. It needs the extra
 ``atari``, and ``--env`` takes any other game.
 """
@@ -59,12 +59,14 @@ action_spec = envs.action_spec_unbatched
 # The agent
 # ---------
 # Frames stay bytes until the network reads them. ε falls from 1 to 0.01 in the first 100,000 steps.
+# The activations are ELUs, where the paper has ReLUs. Most of Pong's screen is one gray, so a filter
+# that turns negative does so everywhere, and all sixteen ReLUs of the first layer can die.
 
 layers = {"num_cells": [16, 32], "kernel_sizes": [8, 4], "strides": [4, 2]}
 network = nn.Sequential(
     ScalePixels(),
-    ConvNet(4, **layers, activation_class=nn.ReLU),
-    MLP(32 * 9 * 9, action_spec.n, num_cells=[256], activation_class=nn.ReLU),
+    ConvNet(4, **layers, activation_class=nn.ELU),
+    MLP(32 * 9 * 9, action_spec.n, num_cells=[256], activation_class=nn.ELU),
 )
 actor = QValueActor(network, in_keys=["pixels"], spec=action_spec)
 exploration = EGreedyModule(action_spec, eps_init=1.0, eps_end=0.01, annealing_num_steps=100_000)
@@ -74,7 +76,7 @@ explorer.to(args.device, memory_format=torch.channels_last)
 loss = DQNLoss(actor, double_dqn=True, loss_function="smooth_l1")
 loss.make_value_estimator(gamma=0.99)
 updater = HardUpdate(loss, value_network_update_interval=500)
-optimizer = torch.optim.Adam(loss.parameters(), 2.5e-4, eps=1e-5, fused=True)
+optimizer = torch.optim.Adam(loss.parameters(), 2.5e-4, eps=1.5e-4, fused=True)
 update = Update(loss, optimizer, updater, max_grad_norm=10, mode="replay")
 
 # %%
