@@ -1,6 +1,7 @@
 """RayCollector on a real Ray, which runs on loopback."""
 
 import contextlib
+import inspect
 import ipaddress
 import os
 import signal
@@ -160,7 +161,20 @@ def test_the_backend_and_collector_kwargs():
         RayCollector(Walk, frames_per_batch=3, collector_kwargs={"frames_per_batch": 4})
 
 
+@pytest.fixture
+def _peer_left_as_it_was():
+    """An actor of TorchRL's adds to its class and its methods, which the parity tests would see."""
+    kind = pytest.importorskip("torchrl.collectors").Collector
+    methods = [inspect.unwrap(x) for _, x in inspect.getmembers(kind, inspect.isfunction)]
+    before = {x: set(vars(x)) for x in (kind, *methods)}
+    yield
+    for owner, names in before.items():
+        for name in vars(owner).keys() - names:
+            delattr(owner, name)
+
+
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.usefixtures("_peer_left_as_it_was")
 def test_each_member_of_an_object_is_here_or_explained():
     peer = pytest.importorskip("torchrl.collectors.distributed").RayCollector
     makers = [pytest.importorskip("torchrl.envs").PendulumEnv]
