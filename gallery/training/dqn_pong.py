@@ -3,9 +3,10 @@ DQN plays Pong, with each frame stored once
 ===========================================
 
 DQN replays its last million steps. A step has two stacks of four frames, so a plain buffer would take
-56 GB. This one keeps each frame once, in about 7 GB. The network has the small size of Mnih et al.
-(2013), which a CPU can train, and the targets are double DQN's, over three steps. It needs the extra
-``atari``, and ``--env`` takes any other game.
+56 GB. This one keeps each frame once, in 7 GB if no frame repeats. The network has the small size
+of Mnih et al. (2013), which a CPU can train, and the targets are double DQN's, over three steps. In a
+million steps it starts to win games, but not steadily: for a stronger player in as many steps, see
+:doc:`ppo_pong`. It needs the extra ``atari``, and ``--env`` takes any other game.
 """
 
 import argparse

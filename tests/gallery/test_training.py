@@ -3,7 +3,7 @@
 import runpy
 import sys
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 from unittest import mock
 
 import matplotlib.pyplot as plt
@@ -144,14 +144,29 @@ def test_the_published_scores_are_of_this_code_and_meet_their_goal(key):
     assert study.goal is None or median(run["score"] for run in found["runs"]) >= study.goal
 
 
-def test_every_published_file_is_of_a_study():
-    assert {file.stem for file in full_runs.RESULTS.iterdir()} <= {*STUDIES, "races"}
+def test_every_study_is_published_and_nothing_else():
+    assert {file.stem for file in full_runs.RESULTS.iterdir()} == {*STUDIES, "races"}
 
 
 @pytest.mark.parametrize("key", ["iql", "td3_bc"])
 def test_offline_learning_beats_cloning_on_every_seed(key):
     ours, cloned = ([run["score"] for run in PUBLISHED[x][1]["runs"]] for x in (key, "cloning"))
     assert min(ours) > max(cloned)
+
+
+@pytest.mark.parametrize("key", ["ppo_hopper_v4", "ppo_halfcheetah"])
+def test_the_readme_has_the_published_scores_on_mujoco(key):
+    study, found = PUBLISHED[key]
+    claim = f"{mean(run['score'] for run in found['runs']):,.0f} on {study.task}"
+    assert claim in (ROOT / "README.md").read_text("utf-8")
+
+
+def test_dqn_held_a_million_steps_of_pong_in_the_memory_that_the_scores_page_says():
+    (run,) = PUBLISHED["dqn_pong"][1]["runs"]
+    gigabytes = run["cost"]["peak_bytes"] / 1e9
+    assert run["curve"][-1][0] == 1_000_000
+    assert gigabytes < 8
+    assert f"was {gigabytes:.1f} GB" in (ROOT / "docs" / "scores.md").read_text("utf-8")
 
 
 @pytest.mark.parametrize("label", RACES)
