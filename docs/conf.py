@@ -130,8 +130,7 @@ def close_up_examples(app, name, source):
 
 
 def show_full_runs(app, name, source):
-    folder, _, script = name.rpartition("/")
-    if folder == "gallery/training" and (head := full_runs.head_of_page(script)):
+    if (script := learning.script_of(name)) and (head := full_runs.head_of_page(script)):
         source[0] = learning.after_introduction(source[0], head)
 
 
@@ -147,7 +146,9 @@ def setup(app):
     app.connect("autodoc-skip-member", skip_foreign_members)
     app.connect("source-read", close_up_examples)
     if RUNS_GALLERY:
-        app.connect("source-read", learning.check_page)
+        # The check must not see what a full run printed, and the note must follow the full run.
+        app.connect("source-read", learning.check_page, priority=400)
+        app.connect("source-read", learning.say_how_run, priority=600)
     app.connect("source-read", show_full_runs)
     app.connect("builder-inited", full_runs.replace_thumbnails, priority=900)  # after the gallery
     app.connect("source-read", functools.partial(add_gpu_rows, on_gpus(runs)))

@@ -76,17 +76,23 @@ def faults(script, output):
 
 
 def check_page(app, name, source):
-    """Stops the build if a script has not learnt, and says on its page how it was run."""
-    folder, _, script = name.rpartition("/")
-    if folder != "gallery/training" or script == "index":
-        return
-    if found := faults(script, source[0]):
+    """Stops the build if a script has not learnt."""
+    if (script := script_of(name)) and (found := faults(script, source[0])):
         raise RuntimeError(f"{script}.py has not learnt: {'; '.join(found)}.")
-    if shorter := RUNS[script][0]:
+
+
+def say_how_run(app, name, source):
+    if (script := script_of(name)) and (shorter := RUNS[script][0]):
         note = f"The output below is from a shorter run: ``python {script}.py {shorter}``."
         if script == "ppo_text":
             note += " Its two models are tiny and random, and know thirty words."
         source[0] = after_introduction(source[0], note)
+
+
+def script_of(page):
+    """Names the training script that a page shows, if it shows one."""
+    folder, _, script = page.rpartition("/")
+    return script if folder == "gallery/training" and script != "index" else None
 
 
 def after_introduction(page, text):

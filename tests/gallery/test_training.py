@@ -215,4 +215,5 @@ def test_a_page_without_its_figure_stops_the_build():
         learning.check_page(None, "gallery/training/ray_ppo", ['print(f"Mean return: {x}")'])
     page = ["Text\n\n.. GENERATED FROM\n\n    Mean return: 400.0\n"]
     learning.check_page(None, "gallery/training/ray_ppo", page)
+    learning.say_how_run(None, "gallery/training/ray_ppo", page)
     assert "python ray_ppo.py --steps" in page[0]

@@ -18,6 +18,12 @@ def test_every_script_shows_a_plot_with_something_drawn_in_colour(page, site, py
         assert all(plot.evaluate(INK) > 0 for plot in plots), path
 
 
+def test_the_note_on_a_shorter_run_follows_the_full_runs(page):
+    page.goto("gallery/training/ppo_mujoco.html")
+    text = page.locator("article").inner_text()
+    assert text.index("3 full runs") < text.index("The output below is from a shorter run")
+
+
 def test_a_difference_opens_to_its_example(page):
     page.goto("differences.html")
     line = page.locator("details.example").first
