@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw
 from torchrl_modules_ref.envs import SerialEnv, set_exploration_type
 
 SIZE, FRAMES, SEED = 240, 120, 3_000
-POLICIES = "player", "planner", "actor", "policy"  # a script's is the first of these that it has
+POLICIES = "player", "planner", "policy", "actor"  # a script's is the first of these that it has
 
 
 def save_film(names, path):
